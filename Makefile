@@ -1,0 +1,46 @@
+# Every module, the root first. Folders that start with a dot, such as .tools, hold none of ours.
+MODULES := . $(sort $(patsubst %/go.mod,%,$(shell find * -mindepth 1 -name go.mod -not -path '*/testdata/*')))
+OLD_RABBITMQ := 3.10.8
+
+# GOMAXPROCS=8 brings out races that two threads never show. It would also run eight packages at once, hence -p.
+GO_TEST = GOMAXPROCS=8 go test -race -count=1 -p 2 $(TESTFLAGS)
+
+# each runs a command in every module, and fails at the end if it failed in any.
+each = @failed=; for m in $(MODULES); do echo "== $$m"; (cd $$m && $(1)) || failed="$$failed $$m"; done; \
+	[ -z "$$failed" ] || { echo "$@ failed in:$$failed" >&2; exit 1; }
+
+# The packages of the current module whose tests use a broker.
+broker_packages = go list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | awk '/\/pubsubtest/ {print $$1}'
+
+.PHONY: help setup test test-3.10 lint vet demo
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+setup: ## Install the servers that are missing; ONLY="rabbitmq redis" picks some
+	@scripts/setup.sh $(ONLY)
+
+test: ## Set up, then run every module's tests; TESTFLAGS adds flags for go test
+	@scripts/setup.sh
+	$(call each,$(GO_TEST) ./...)
+
+test-3.10: export PUBSUB_RABBITMQ_HOME = $(CURDIR)/.tools/rabbitmq-$(OLD_RABBITMQ)
+test-3.10: export PUBSUB_TEST_URI =
+test-3.10: ## Run the tests that use a broker on RabbitMQ 3.10
+	@scripts/setup.sh rabbitmq-$(OLD_RABBITMQ) redis postgres mariadb
+	$(call each,packages=$$($(broker_packages)) && { [ -z "$$packages" ] || $(GO_TEST) $$packages; })
+
+lint: export PATH := $(CURDIR)/.tools/golangci-lint/bin:$(PATH)
+lint: ## Run golangci-lint on every module
+	@scripts/setup.sh golangci-lint
+	$(call each,golangci-lint run --config "$(CURDIR)/.golangci.yml" ./...)
+
+vet: ## Build and vet every module
+	$(call each,go build -o /dev/null ./... && go vet ./...)
+
+# Built and then run, because go run would not pass a termination signal on.
+demo: ## Watch messages survive a broker crash; PUBSUB_TEST_URI names a broker of your own
+	@[ -n "$$PUBSUB_TEST_URI" ] || scripts/setup.sh rabbitmq
+	@cd examples && go build -o ../.tools/demo ./demo
+	@exec .tools/demo
