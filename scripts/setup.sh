@@ -8,7 +8,7 @@
 set -eu
 
 rabbitmq_version=4.2.5
-lint_version=(devel)
+lint_version=2.12.2
 
 root=$(cd "$(dirname "$0")/.." && pwd -P)
 tools=$root/.tools
