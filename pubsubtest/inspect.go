@@ -69,11 +69,11 @@ func (v VHost) Bindings(ctx context.Context, destination string) ([]BindingInfo,
 // connection that has none.
 func (b *Broker) Connections(ctx context.Context) ([]string, error) {
 	var names []string
-	// A connection that closes meanwhile does not answer, and is left out.
+	// Left out are a connection that closes meanwhile, which does not answer, and one that has yet to introduce itself.
 	err := b.eval(ctx, &names, `
 		Infos = [catch rabbit_reader:info(Pid, [client_properties]) || Pid <- rabbit_networking:local_connections()],
 		lists:sort([case rabbit_misc:table_lookup(Props, <<"connection_name">>) of {longstr, Name} -> Name; _ -> <<>> end
-			|| [{client_properties, Props}] <- Infos])`)
+			|| [{client_properties, Props}] <- Infos, is_list(Props)])`)
 	return names, b.wrap("list connections", err)
 }
 

@@ -32,8 +32,7 @@ func findInstallation() (installation, error) {
 
 	// Packages put a wrapper on PATH that switches to the system's user and folders. The real scripts are those beside
 	// rabbitmq-env; conda's wrapper is a link into that folder.
-	for _, script := range proc.Find(roots, "lib/rabbitmq/sbin/rabbitmq-server", "sbin/rabbitmq-server", "bin/rabbitmq-server", "rabbitmq-server") {
-		sbin := filepath.Dir(script)
+	for _, sbin := range proc.Homes(proc.Find(roots, "sbin/rabbitmq-server", "bin/rabbitmq-server", "rabbitmq-server")) {
 		if _, err := os.Stat(filepath.Join(sbin, "rabbitmq-env")); err == nil {
 			return withErlang(sbin)
 		}
@@ -45,9 +44,9 @@ func findInstallation() (installation, error) {
 func withErlang(sbin string) (installation, error) {
 	roots := slices.Concat([]string{filepath.Join(sbin, "..", "..", "erlang", "bin")}, proc.Path(),
 		proc.Glob("/opt/homebrew/opt/erlang*/bin", "/usr/local/opt/erlang*/bin"))
-	for _, erl := range proc.Find(roots, "erl") {
-		if dir := []string{filepath.Dir(erl)}; len(proc.Find(dir, "epmd", "erl_call")) == 2 {
-			return installation{sbin: sbin, erlang: dir[0]}, nil
+	for _, dir := range proc.Homes(proc.Find(roots, "erl")) {
+		if len(proc.Find([]string{dir}, "epmd", "erl_call")) == 2 {
+			return installation{sbin: sbin, erlang: dir}, nil
 		}
 	}
 	return installation{}, fmt.Errorf("%w: found %s, but no Erlang with erl, epmd and erl_call: put one on PATH", ErrNotInstalled, sbin)

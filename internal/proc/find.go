@@ -37,8 +37,8 @@ func Glob(patterns ...string) []string {
 	return all
 }
 
-// Find returns the executables at any of the relative paths under any of the roots, in the order of roots, as absolute
-// paths with links resolved.
+// Find returns the absolute paths of the executables at any of the relative paths under any of the roots, in the order
+// of roots. Links stay as they are, since some programs act on the name that they are called by.
 func Find(roots []string, paths ...string) []string {
 	var found []string
 	for _, root := range roots {
@@ -47,14 +47,22 @@ func Find(roots []string, paths ...string) []string {
 			continue
 		}
 		for _, path := range paths {
-			file, err := filepath.EvalSymlinks(filepath.Join(root, path))
-			if err != nil {
-				continue
-			}
+			file := filepath.Join(root, path)
 			if info, err := os.Stat(file); err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
 				found = append(found, file)
 			}
 		}
 	}
 	return found
+}
+
+// Homes returns the folder that each file is really in, links followed.
+func Homes(files []string) []string {
+	var dirs []string
+	for _, file := range files {
+		if target, err := filepath.EvalSymlinks(file); err == nil {
+			dirs = append(dirs, filepath.Dir(target))
+		}
+	}
+	return dirs
 }
