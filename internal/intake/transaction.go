@@ -1,0 +1,190 @@
+package intake
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/pubsub/pubsub/internal/envelope"
+	"github.com/pubsub/pubsub/internal/errs"
+	"github.com/pubsub/pubsub/internal/ladder"
+	"github.com/pubsub/pubsub/internal/pipeline"
+	"github.com/pubsub/pubsub/internal/settle"
+	"github.com/pubsub/pubsub/internal/socket"
+)
+
+// maxCommit bounds the copies in one commit, and so the returns that it can cause.
+const maxCommit = 512
+
+var errReturned = fmt.Errorf("%w: a binding of the retry ladder is missing", errs.ErrUnroutable)
+
+// transaction commits retry copies together with the acknowledgements of their
+// originals, many to a commit.
+//
+// RabbitMQ commits the acknowledgement even when no queue takes the copy, and for
+// a full quorum queue it gives no sign of that. So each rung is counted before
+// and after. One that has not grown by enough is probed with a confirmed
+// publish, and if it refuses that, the originals are put back. After any refusal,
+// copies go through the Store for a while, where they cannot be lost.
+type transaction struct {
+	s       *session
+	returns chan amqp.Return
+
+	mu     sync.Mutex // guards staged
+	staged []staged
+}
+
+type staged struct {
+	original *Message
+	replica
+}
+
+// group is the copies of one commit that enter one rung.
+type group struct {
+	path   ladder.Path
+	before int // the rung's length
+	copies []staged
+}
+
+// stage adds the copy of a claimed message to the next commit, and returns how
+// many are waiting.
+func (tx *transaction) stage(m *Message, c replica) int {
+	tx.mu.Lock()
+	defer tx.mu.Unlock()
+	tx.staged = append(tx.staged, staged{m, c})
+	return len(tx.staged)
+}
+
+func (tx *transaction) pending() int {
+	tx.mu.Lock()
+	defer tx.mu.Unlock()
+	return len(tx.staged)
+}
+
+func (tx *transaction) take() []staged {
+	tx.mu.Lock()
+	defer tx.mu.Unlock()
+	n := min(len(tx.staged), maxCommit)
+	taken := slices.Clone(tx.staged[:n])
+	tx.staged = slices.Delete(tx.staged, 0, n)
+	return taken
+}
+
+// commit sends staged copies and, through send, all settlements, as one transaction.
+func (tx *transaction) commit(send func(merging bool) bool) {
+	s, store := tx.s, tx.s.config.Store
+	groups := tx.prepare(tx.take())
+	for _, g := range groups {
+		tx.publish(g.copies)
+	}
+	if !send(false) {
+		return
+	}
+	err := s.ch.TxCommit()
+	if errors.Is(err, amqp.ErrClosed) { // it closed over a publish, before the commit
+		<-s.ctx.Done()
+		err = context.Cause(s.ctx)
+	}
+	returned := tx.drainReturns()
+	reply := errs.ChannelException(err)
+	partial := reply != nil && strings.Contains(reply.Reason, "partial tx completion")
+	for _, g := range groups {
+		var lost error
+		switch {
+		case partial:
+			lost = reply
+		case returned:
+			lost = errReturned
+		case err == nil:
+			lost = tx.verify(g)
+		case reply != nil: // nothing was committed, and the originals are requeued
+			g.path.Broken()
+			if reply.Code != amqp.NotFound {
+				store.refused(reply)
+			}
+		}
+		if lost != nil {
+			g.path.Broken()
+			store.refused(lost)
+			for _, c := range g.copies {
+				store.rescue(c.original)
+			}
+		}
+	}
+}
+
+// prepare groups copies by rung. Those whose path is in doubt go to the Store.
+func (tx *transaction) prepare(copies []staged) []*group {
+	store := tx.s.config.Store
+	var groups []*group
+	byPath, byRung := map[pipeline.Route]*group{}, map[string]*group{}
+	for _, c := range copies {
+		g, known := byPath[c.route]
+		if path, ok := c.route.(ladder.Path); ok && !known && store.trusted() && (path.Ready() || path.Ensure(tx.s.ctx) == nil) {
+			if g = byRung[path.FirstQueue()]; g == nil {
+				if before, err := path.Length(tx.s.ctx); err == nil {
+					g = &group{path: path, before: before}
+					byRung[path.FirstQueue()], groups = g, append(groups, g)
+				}
+			}
+		}
+		if byPath[c.route] = g; g == nil {
+			store.put(c.original, c.replica)
+		} else {
+			g.copies = append(g.copies, c)
+		}
+	}
+	return groups
+}
+
+func (tx *transaction) publish(copies []staged) {
+	s := tx.s
+	for len(copies) > 0 {
+		_ = s.link.Batch(func() {
+			for bytes := 0; len(copies) > 0 && bytes < socket.BatchBytes; copies = copies[1:] {
+				c := copies[0]
+				if s.ch.Publish(c.exchange, c.key, true, false, c.msg) == nil {
+					s.tracker.Finish(&c.original.entry, settle.Ack)
+				} else {
+					s.tracker.Drop(&c.original.entry)
+				}
+				bytes += len(c.msg.Body) + 256
+			}
+		})
+	}
+}
+
+func (tx *transaction) drainReturns() (returned bool) {
+	for ; len(tx.returns) > 0; returned = true {
+		<-tx.returns
+	}
+	return returned
+}
+
+// verify returns why a group's committed copies may not have been stored, or nil.
+func (tx *transaction) verify(g *group) error {
+	if after, err := g.path.Length(tx.s.alive); err == nil && after >= g.before+len(g.copies) {
+		return nil
+	}
+	// Most likely some have only moved on.
+	result := make(receiver, 1)
+	probe := replica{exchange: g.path.Exchange(), msg: envelope.Probe(g.path)}
+	tx.s.config.Store.submit(tx.s.alive, probe, new(pipeline.Item), result)
+	select {
+	case err := <-result:
+		if errors.Is(err, errs.ErrRefused) || errors.Is(err, errs.ErrUnroutable) {
+			return err
+		}
+	case <-tx.s.alive.Done():
+	}
+	return nil
+}
+
+type receiver chan error
+
+func (r receiver) Finished(err error) { r <- err }

@@ -1,0 +1,308 @@
+// Package pipeline publishes on one confirm channel, with a bounded window of
+// messages in flight. It resends in order what a lost channel left unconfirmed,
+// and gives every message exactly one true result.
+//
+// Callers only queue. One goroutine writes, so a caller is never stuck on the
+// network, and messages that arrive together share a system call.
+package pipeline
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/pubsub/pubsub/internal/errs"
+	"github.com/pubsub/pubsub/internal/list"
+	"github.com/pubsub/pubsub/internal/report"
+	"github.com/pubsub/pubsub/internal/socket"
+	"github.com/pubsub/pubsub/internal/wait"
+)
+
+// The default size of the window. The driver scans all pending messages for
+// each confirm, so a larger one is slower.
+const (
+	DefaultMaxCount = 2048
+	DefaultMaxBytes = 32 << 20
+)
+
+// sweepEvery is how often a window that is not empty is searched for expired
+// messages and out-of-order confirms. That is far cheaper than a timer and a
+// context callback for each message.
+const sweepEvery = 10 * time.Millisecond
+
+// Config sets up a Pipeline.
+type Config struct {
+	Socket             *socket.Socket
+	Confirm, Mandatory bool
+	MaxCount, MaxBytes int
+	// Setup, if set, runs before each channel is opened. missing says that the
+	// last one was closed because Exchange did not exist.
+	Setup    func(ctx context.Context, missing bool) error
+	Exchange string
+	Health   *report.Condition
+}
+
+// Stats is a snapshot of a Pipeline.
+type Stats struct {
+	Resent        uint64
+	Count, Bytes  int // in the window
+	LastConfirmed time.Time
+}
+
+// Status says whether the pipeline has a channel.
+type Status struct {
+	Open, Closed bool
+	Err          error // why the last attempt to open one failed
+}
+
+// Pipeline is safe for concurrent use.
+type Pipeline struct {
+	config Config
+	status wait.Value[Status]
+	wake   wait.Signal
+	stop   context.CancelFunc
+
+	// encoding is held while the driver reads messages, which never waits for the
+	// network. Whoever gives up on a message takes it first, so that no body is
+	// read after its result. It is taken before mu.
+	encoding sync.Mutex
+
+	mu                      sync.Mutex // guards the rest, and every submitted Item
+	waiting, queued, flying list.List[Item]
+	channel                 *channel // nil while there is none
+	stats                   Stats
+	sweeper                 *time.Timer
+	sweeping                bool
+	closed                  error // the cause, once closed
+}
+
+// New starts a Pipeline, which runs until Close.
+func New(config Config) *Pipeline {
+	ctx, stop := context.WithCancel(context.Background())
+	p := &Pipeline{config: config, wake: wait.NewSignal(), stop: stop}
+	go p.run(ctx)
+	return p
+}
+
+// Status returns the pipeline's state, to read or to wait on.
+func (p *Pipeline) Status() *wait.Value[Status] { return &p.status }
+
+// Stats returns a snapshot.
+func (p *Pipeline) Stats() Stats {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.stats
+}
+
+// Cause returns what is holding messages up, if that is known.
+func (p *Pipeline) Cause() error {
+	if err := p.config.Socket.Status().Load().Cause(); err != nil {
+		return err
+	}
+	return p.status.Load().Err
+}
+
+// Submit takes an item without blocking. If the window is full, the item waits
+// in line and Submit returns a channel to pass to Await.
+func (p *Pipeline) Submit(it *Item) (admitted <-chan struct{}) {
+	it.bodyLen = len(it.Msg.Body)
+	it.size = it.bodyLen + it.FrameSize
+	p.mu.Lock()
+	if closed := p.closed; closed != nil {
+		it.finished = true
+		p.mu.Unlock()
+		it.Receiver.Finished(fmt.Errorf("%w: %w", errs.ErrNotSent, closed))
+		return nil
+	}
+	if p.waiting.Len() == 0 && p.hasRoom(it) {
+		p.admit(it)
+	} else {
+		it.stage, it.admitted = waiting, make(chan struct{})
+		admitted = it.admitted
+		p.waiting.PushBack(&it.node, it)
+	}
+	p.mu.Unlock()
+	return admitted
+}
+
+// Await waits until an item is in the window or has its result. Items in line
+// are not swept, as there can be any number of them.
+func (p *Pipeline) Await(it *Item, admitted <-chan struct{}) {
+	if admitted == nil {
+		return
+	}
+	var timeout <-chan time.Time
+	if !it.Deadline.IsZero() {
+		timer := time.NewTimer(time.Until(it.Deadline))
+		defer timer.Stop()
+		timeout = timer.C
+	}
+	select {
+	case <-admitted:
+	case <-it.Ctx.Done():
+		p.Cancel(it, it.Ctx.Err())
+	case <-timeout:
+		p.Cancel(it, context.DeadlineExceeded)
+	}
+}
+
+// Cancel gives an item its result now, if it has none yet.
+func (p *Pipeline) Cancel(it *Item, cause error) {
+	p.exclusively(func(done *results) { p.abandon(it, cause, done) })
+}
+
+// Close gives every item its result and stops the pipeline. It returns how many
+// were left unconfirmed or unsent.
+func (p *Pipeline) Close(cause error) (abandoned int) {
+	p.exclusively(func(done *results) {
+		if p.closed != nil {
+			return
+		}
+		p.closed = cause
+		for _, items := range []*list.List[Item]{&p.waiting, &p.queued, &p.flying} {
+			for it := range items.All() {
+				p.abandon(it, cause, done)
+			}
+		}
+		for _, r := range *done {
+			if errors.Is(r.err, cause) {
+				abandoned++
+			}
+		}
+	})
+	p.stop()
+	p.status.Update(func(s *Status) { *s = Status{Closed: true} })
+	return abandoned
+}
+
+// exclusively runs fn with both locks held, and then delivers its results.
+func (p *Pipeline) exclusively(fn func(*results)) {
+	var done results
+	p.encoding.Lock()
+	p.mu.Lock()
+	fn(&done)
+	p.mu.Unlock()
+	p.encoding.Unlock()
+	done.deliver()
+}
+
+func (p *Pipeline) sweep() {
+	p.exclusively(func(done *results) {
+		now := time.Now()
+		for it := range p.flying.All() {
+			p.settle(it, done)
+		}
+		for _, items := range []*list.List[Item]{&p.flying, &p.queued} {
+			for it := range items.All() {
+				if err := it.expired(now); err != nil {
+					p.abandon(it, err, done)
+				}
+			}
+		}
+		if p.sweeping = p.stats.Count > 0 && p.closed == nil; p.sweeping {
+			p.sweeper.Reset(sweepEvery)
+		}
+		if p.queued.Len() > 0 {
+			p.wake.Notify() // what held the writer back may have passed
+		}
+	})
+}
+
+// The methods below need mu.
+
+// hasRoom lets a message that is larger than the window go through alone.
+func (p *Pipeline) hasRoom(it *Item) bool {
+	return p.stats.Count == 0 || p.stats.Count < p.config.MaxCount && p.stats.Bytes+it.size <= p.config.MaxBytes
+}
+
+func (p *Pipeline) admit(it *Item) {
+	p.stats.Count++
+	p.stats.Bytes += it.size
+	it.stage = queued
+	if p.queued.PushBack(&it.node, it); p.queued.Len() == 1 {
+		p.wake.Notify()
+	}
+	switch {
+	case p.sweeper == nil:
+		p.sweeper = time.AfterFunc(sweepEvery, p.sweep)
+	case !p.sweeping:
+		p.sweeper.Reset(sweepEvery)
+	}
+	p.sweeping = true
+}
+
+// remove takes an item out of the pipeline, and lets in those that now fit.
+func (p *Pipeline) remove(it *Item) {
+	switch it.stage {
+	case outside:
+		return
+	case waiting:
+		p.waiting.Remove(&it.node)
+		close(it.admitted)
+	case queued:
+		p.queued.Remove(&it.node)
+	case flying:
+		p.flying.Remove(&it.node)
+	}
+	if it.stage != waiting {
+		p.stats.Count--
+		p.stats.Bytes -= it.size
+	}
+	it.stage, it.confirm = outside, nil
+	it.Msg.Body, it.Msg.Headers = nil, nil // a Confirmation can live long
+	for next := p.waiting.Front(); next != nil && p.closed == nil && p.hasRoom(next); next = p.waiting.Front() {
+		p.waiting.Remove(&next.node)
+		close(next.admitted)
+		p.admit(next)
+	}
+}
+
+// finish removes an item, and gives it its result if it has none.
+func (p *Pipeline) finish(it *Item, err error, done *results) {
+	p.remove(it)
+	it.resolve(err, done)
+}
+
+func (it *Item) resolve(err error, done *results) {
+	if !it.finished {
+		it.finished = true
+		*done = append(*done, result{it.Receiver, err})
+	}
+}
+
+// fail finishes an item with the broker's no. That is only the whole truth if
+// no earlier write of it can have been stored.
+func (p *Pipeline) fail(it *Item, err error, done *results) {
+	if it.uncertain {
+		err = fmt.Errorf("%w, and on resending: %w", errs.ErrUnconfirmed, err)
+	}
+	p.finish(it, err, done)
+}
+
+// abandon gives up on an item. It needs encoding too.
+func (p *Pipeline) abandon(it *Item, cause error, done *results) {
+	if it.stage == flying {
+		p.settle(it, done)
+	}
+	if it.finished {
+		return
+	}
+	fate := errs.ErrNotSent
+	if it.written {
+		fate = errs.ErrUnconfirmed
+	}
+	err := fmt.Errorf("%w: %w", fate, errs.WithCause(cause, p.Cause()))
+	if it.stage != flying {
+		p.finish(it, err, done)
+		return
+	}
+	// It keeps its place until the broker answers, so that a return meant for it
+	// is not blamed on another message.
+	if !it.UniqueID {
+		it.fingerprint()
+	}
+	it.Msg.Body, it.Msg.Headers = nil, nil
+	it.resolve(err, done)
+}

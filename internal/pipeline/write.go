@@ -1,0 +1,203 @@
+package pipeline
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/pubsub/pubsub/internal/errs"
+	"github.com/pubsub/pubsub/internal/message"
+	"github.com/pubsub/pubsub/internal/socket"
+)
+
+// refusalMemory is how long a Route's refusal is repeated to the messages behind
+// it without asking the broker again.
+const refusalMemory = 100 * time.Millisecond
+
+// writer is the state of the goroutine that writes to one channel.
+type writer struct {
+	*Pipeline
+	ch       *channel
+	batch    []*Item
+	confirms []*amqp.DeferredConfirmation
+	done     results
+
+	refusedRoute Route
+	refusal      error
+	refusedAt    time.Time
+}
+
+// write sends and settles until ctx ends or the channel is lost, and returns the
+// reason for the loss, if there was one.
+func (p *Pipeline) write(ctx context.Context, ch *channel) *amqp.Error {
+	w := writer{Pipeline: p, ch: ch}
+	for {
+		settled, oldest := w.collect()
+		if settled > 1 {
+			// The callers just woken may publish again. Letting them run first turns
+			// their many small writes into one.
+			runtime.Gosched()
+		}
+		// During an alarm nothing is written, so that what times out is known not to be sent.
+		if !ch.IsClosed() && !p.config.Socket.Status().Load().Blocked && w.send(ctx) {
+			continue
+		}
+		select {
+		case <-oldest:
+		case <-p.wake:
+			if oldest != nil {
+				runtime.Gosched() // as above: where one is in flight, more may be coming
+			}
+		case reason := <-ch.closed:
+			if reason == nil {
+				return amqp.ErrClosed
+			}
+			return reason
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// collect settles the oldest messages that have their answers. It returns how
+// many, and a channel to wait on for the next.
+func (w *writer) collect() (settled int, oldest <-chan struct{}) {
+	w.mu.Lock()
+	for it := w.flying.Front(); it != nil; it = w.flying.Front() {
+		if !w.settle(it, &w.done) {
+			if it.confirm != nil && !w.ch.IsClosed() {
+				oldest = it.confirm.Done()
+			}
+			break
+		}
+		settled++
+	}
+	if settled > 0 {
+		w.stats.LastConfirmed = time.Now()
+	}
+	w.mu.Unlock()
+	w.done.deliver()
+	return settled, oldest
+}
+
+// send writes one batch, or prepares the route of the next message. It reports
+// whether it did either.
+func (w *writer) send(ctx context.Context) bool {
+	w.encoding.Lock()
+	unrouted := w.take()
+	if len(w.batch) == 0 {
+		w.encoding.Unlock()
+		w.done.deliver()
+		return unrouted != nil && w.route(ctx, unrouted)
+	}
+	err := w.ch.link.Batch(func() {
+		defer w.encoding.Unlock()
+		w.encode()
+	})
+	if err == nil && !w.config.Confirm {
+		w.mu.Lock()
+		for _, it := range w.batch[:len(w.confirms)] {
+			w.finish(it, nil, &w.done)
+		}
+		w.stats.LastConfirmed = time.Now()
+		w.mu.Unlock()
+	}
+	w.done.deliver()
+	complete := err == nil && len(w.confirms) == len(w.batch)
+	clear(w.batch)
+	clear(w.confirms)
+	w.batch, w.confirms = w.batch[:0], w.confirms[:0]
+	return complete // otherwise the channel is closing
+}
+
+// take moves the next messages from queued to flying, and into the batch. It
+// stops at one whose route must be prepared, and returns that.
+func (w *writer) take() (unrouted *Item) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.queued.Len() == 0 {
+		return nil
+	}
+	now, bytes, frameSize := time.Now(), 0, w.ch.link.FrameSize()
+	for it := w.queued.Front(); it != nil && bytes < socket.BatchBytes; it = w.queued.Front() {
+		if err := it.expired(now); err != nil {
+			w.abandon(it, err, &w.done)
+			continue
+		}
+		if err := message.Fits(it.FrameSize, frameSize); err != nil {
+			w.fail(it, err, &w.done)
+			continue
+		}
+		if it.Route != nil && !it.routed && !it.Route.Ready() {
+			return it
+		}
+		if w.config.Confirm && !w.ch.trust.admits(it, w.flying.Len() == 0, now) {
+			break
+		}
+		w.queued.Remove(&it.node)
+		w.flying.PushBack(&it.node, it)
+		it.stage = flying
+		w.batch = append(w.batch, it)
+		bytes += it.size
+	}
+	return nil
+}
+
+// encode hands the batch to the driver, until that fails. It needs encoding.
+func (w *writer) encode() {
+	var failure error
+	for _, it := range w.batch {
+		confirm, err := w.ch.PublishWithDeferredConfirm(it.Exchange, it.Key, w.config.Mandatory, false, it.Msg)
+		if err != nil {
+			failure = err
+			break
+		}
+		w.confirms = append(w.confirms, confirm)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if failure != nil && !errors.Is(failure, amqp.ErrClosed) {
+		w.batch[len(w.confirms)].written = true // any part of it may have gone out
+		go w.ch.Close()                         //nolint:errcheck // it is probably closing anyway
+	}
+	for i, confirm := range w.confirms {
+		it := w.batch[i]
+		if it.written {
+			w.stats.Resent++
+		}
+		it.confirm, it.written = confirm, true
+	}
+}
+
+// route prepares the topology for one message, and reports whether to go on.
+func (w *writer) route(ctx context.Context, it *Item) bool {
+	err := w.refusal
+	if it.Route != w.refusedRoute || time.Since(w.refusedAt) > refusalMemory {
+		if err = it.Route.Ensure(ctx); err != nil {
+			w.refusedRoute, w.refusal, w.refusedAt = it.Route, err, time.Now()
+		}
+	}
+	if ctx.Err() != nil {
+		return false
+	}
+	w.mu.Lock()
+	switch {
+	case err == nil:
+		it.routed = true
+	case errors.Is(err, errs.ErrUnroutable):
+		w.fail(it, err, &w.done)
+	case errs.IsRefusal(err):
+		w.fail(it, fmt.Errorf("%w: %w", errs.ErrRefused, err), &w.done)
+	case !it.written:
+		w.finish(it, fmt.Errorf("%w: %w", errs.ErrNotSent, err), &w.done)
+	default:
+		w.finish(it, fmt.Errorf("%w: %w", errs.ErrUnconfirmed, err), &w.done)
+	}
+	w.mu.Unlock()
+	w.done.deliver()
+	return true
+}
