@@ -173,7 +173,8 @@ func (p Path) ensure(link *socket.Link) error {
 		return err
 	}
 	for decade := range topDecade(p.delay) + 1 {
-		if err := l.spine[decade].ensure(link, func() []topology.Step { return l.declareDecade(decade) }); err != nil {
+		declare := func() []topology.Step { return l.declareDecade(decade) }
+		if err := l.spine[decade].ensure(link, declare, topology.ExistingExchange(l.exchanges[decade+1])); err != nil {
 			return err
 		}
 	}
@@ -186,13 +187,13 @@ func (p Path) ensure(link *socket.Link) error {
 	return nil
 }
 
-func (p *part) ensure(link *socket.Link, declare func() []topology.Step, check ...topology.Step) error {
+func (p *part) ensure(link *socket.Link, declare func() []topology.Step, check topology.Step) error {
 	start := time.Now()
 	if p.trusted(start.Sub(epoch)) {
 		return nil
 	}
 	declaring := p.declaredAt.IsZero() || start.Sub(p.declaredAt) > redeclareAge
-	steps := check
+	steps := []topology.Step{check}
 	if declaring {
 		steps = declare()
 	}
@@ -227,7 +228,7 @@ func (l *Ladder) declareExit() []topology.Step {
 		Args: amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeClassic, amqp.QueueMaxLenArg: int32(0)},
 	}
 	return []topology.Step{
-		topology.Exchange{Name: l.target, Ownership: topology.Existing},
+		topology.ExistingExchange(l.target),
 		exit, l.exitBinding(), sink, topology.Binding{Source: exit.Name, Destination: sink.Name},
 	}
 }

@@ -82,6 +82,9 @@ func (e Exchange) Apply(link *socket.Link) error {
 		}))
 }
 
+// ExistingExchange returns the step that checks for an exchange.
+func ExistingExchange(name string) Exchange { return Exchange{Name: name, Ownership: Existing} }
+
 // Queue describes a queue.
 type Queue struct {
 	Name                           string
