@@ -7,6 +7,7 @@ import (
 	"embed"
 	"fmt"
 	"log/slog"
+	"strings"
 	"sync"
 	"time"
 
@@ -102,18 +103,19 @@ func (t *keyTable) tidy(ctx context.Context) {
 }
 
 func (t *keyTable) pruneOnce(ctx context.Context) (int, error) {
-	const expired = `SELECT key_hash FROM {table} {by index} WHERE expires_at <= {now}
+	const expired = `FROM {table} {by index} WHERE expires_at <= {now}
 		ORDER BY expires_at LIMIT ? FOR UPDATE SKIP LOCKED`
 	if t.table.Dialect == Postgres {
-		return sqltable.Exec(ctx, t.table.DB, t.table.SQL(`{delete} WHERE key_hash = ANY(ARRAY(`+expired+`))`), pruneBatch)
+		return sqltable.Exec(ctx, t.table.DB, t.table.SQL(`DELETE FROM {table} WHERE key_hash = ANY(ARRAY(SELECT key_hash `+expired+`))`), pruneBatch)
 	}
 	var n int
 	err := t.table.InTx(ctx, func(tx *sql.Tx) error {
-		keys, err := sqltable.Select(ctx, tx, func(key *any) []any { return []any{key} }, t.table.SQL(expired), pruneBatch)
+		keys, err := sqltable.Select(ctx, tx, func(key *string) []any { return []any{key} },
+			t.table.SQL(`SELECT HEX(key_hash) `+expired), pruneBatch)
 		if err != nil || len(keys) == 0 {
 			return err
 		}
-		n, err = sqltable.Exec(ctx, tx, t.table.SQL(`{delete} WHERE key_hash IN (`+sqltable.List("?", len(keys))+`)`), keys...)
+		n, err = sqltable.Exec(ctx, tx, t.table.SQL(`{delete listed} ON key_hash = UNHEX(item)`), `["`+strings.Join(keys, `","`)+`"]`)
 		return err
 	})
 	if err != nil {

@@ -2,6 +2,25 @@ module github.com/pubsub/pubsub/test
 
 go 1.26.0
 
-require github.com/pubsub/pubsub v0.0.0
+require (
+	github.com/go-sql-driver/mysql v1.11.0
+	github.com/jackc/pgx/v5 v5.14.1
+	github.com/lib/pq v1.12.3
+	github.com/rabbitmq/amqp091-go v1.17.0
+	github.com/samber/lo v1.53.0
+	github.com/samber/mo v1.16.0
+	github.com/pubsub/pubsub v0.0.0
+)
+
+require (
+	filippo.io/edwards25519 v1.2.0 // indirect
+	github.com/cenkalti/backoff/v4 v4.3.0 // indirect
+	github.com/jackc/pgpassfile v1.0.0 // indirect
+	github.com/jackc/pgservicefile v0.0.0-20240606120523-5a60cdf6a761 // indirect
+	github.com/jackc/puddle/v2 v2.2.4 // indirect
+	github.com/stretchr/testify v1.12.1 // indirect
+	golang.org/x/sync v0.22.0 // indirect
+	golang.org/x/text v0.41.0 // indirect
+)
 
 replace github.com/pubsub/pubsub => ../

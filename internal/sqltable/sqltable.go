@@ -74,7 +74,9 @@ func New(db *sql.DB, dialect Dialect, name, defaultName string, schemas fs.FS) (
 		// A scan would wait for rows that other transactions hold, and MySQL likes to scan small tables.
 		"{by key}", t.Pick("", "FORCE INDEX (PRIMARY)"),
 		"{by index}", t.Pick("", "FORCE INDEX ("+index+")"),
-		"{delete}", t.Pick("DELETE FROM "+t.quoted, "DELETE "+t.quoted+" FROM "+t.quoted+" FORCE INDEX (PRIMARY)"),
+		// In a DELETE, MariaDB ignores that hint. A join is the one way to make it look up each key.
+		"{delete listed}", "DELETE "+t.quoted+" FROM JSON_TABLE(?, '$[*]' COLUMNS (item VARCHAR(64) PATH '$')) AS `listed keys`"+
+			" STRAIGHT_JOIN "+t.quoted+" FORCE INDEX (PRIMARY)",
 	)
 	return t, nil
 }
@@ -92,7 +94,7 @@ func (t *Table) Pick(postgres, mysql string) string {
 //	{table}              the quoted name
 //	{now}, {now+?}       the server's clock; the same plus a parameter in microseconds
 //	{by key}, {by index} after {table}: use the primary key, or the index
-//	{delete}             DELETE FROM {table}, by primary key
+//	{delete listed}      MySQL only: DELETE for each item of a JSON array parameter; ON follows
 func (t *Table) SQL(template string) string {
 	query := t.macros.Replace(template)
 	if t.Dialect != Postgres {
