@@ -1,7 +1,10 @@
 package pubsub_test
 
 import (
+	"context"
+	"strconv"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/pubsub/pubsub/internal/testkit"
@@ -23,3 +26,29 @@ func inspectedRig(t *testing.T) *testkit.Rig {
 }
 
 func logged(r *testkit.Rig, phrase string) bool { return strings.Contains(r.Logs.String(), phrase) }
+
+const tunedMessageSize = 100_000
+
+var tuned struct {
+	sync.Once
+	broker *pubsubtest.Broker
+	err    error
+}
+
+// tunedBroker returns a second shared node, with limits that are quick to reach.
+// It ends with the test binary.
+func tunedBroker(t *testing.T) *pubsubtest.Broker {
+	if testing.Short() {
+		t.Skip("needs a broker")
+	}
+	tuned.Do(func() {
+		tuned.broker, tuned.err = pubsubtest.StartBroker(context.Background(), pubsubtest.BrokerOptions{
+			Config:         []string{"max_message_size = " + strconv.Itoa(tunedMessageSize), "consumer_timeout = 1000"},
+			AdvancedConfig: "[{rabbit, [{channel_tick_interval, 200}]}].",
+		})
+	})
+	if tuned.err != nil {
+		t.Fatal(tuned.err)
+	}
+	return tuned.broker
+}
