@@ -1,0 +1,71 @@
+package load
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/pubsub/pubsub/internal/wait"
+	"github.com/pubsub/pubsub/pubsubtest"
+	"github.com/pubsub/pubsub/test/chaos/ledger"
+)
+
+// Audit waits for the consumers to empty the queues, collects the dead letters, and has the ledger checked. The
+// producers must have stopped.
+//
+// A message on its way from one queue to the next is counted in neither, and the broker repeats a failed move only
+// after three minutes. So Audit goes on looking for missing messages until patience has run out.
+func Audit(ctx context.Context, config Config, node *pubsubtest.Broker, slack, patience time.Duration) (ledger.Report, error) {
+	var dead []string
+	for _, lane := range config.Lanes {
+		dead = append(dead, lane.Name+".deadLetter")
+	}
+	var giveUp time.Time
+	for {
+		if err := awaitEmpty(ctx, node, dead); err != nil {
+			return ledger.Report{}, err
+		}
+		if giveUp.IsZero() {
+			giveUp = time.Now().Add(patience)
+		}
+		last := !time.Now().Before(giveUp)
+		if err := ledger.CollectDead(ctx, config.Dir, node.URI(), dead); err != nil {
+			return ledger.Report{}, err
+		}
+		report, err := ledger.Check(config.Dir, slack)
+		if err != nil || last || len(report.Violations[ledger.Lost]) == 0 {
+			return report, err
+		}
+		if err := wait.Sleep(ctx, patience/100); err != nil {
+			return report, err
+		}
+	}
+}
+
+// awaitEmpty waits until one pass finds every queue empty, other than those to skip.
+func awaitEmpty(ctx context.Context, node *pubsubtest.Broker, skip []string) error {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
+	defer cancel()
+	queues, err := node.Queues(ctx)
+	if err != nil {
+		return err
+	}
+	queues = slices.DeleteFunc(queues, func(name string) bool { return slices.Contains(skip, name) })
+	for i, empty := 0, 0; empty < len(queues); {
+		name := queues[i%len(queues)]
+		info, err := node.Queue(ctx, name)
+		if err != nil {
+			return err
+		}
+		if info.Ready+info.Unacked == 0 {
+			i, empty = i+1, empty+1
+			continue
+		}
+		empty = 0
+		if err := wait.Sleep(ctx, 200*time.Millisecond); err != nil {
+			return fmt.Errorf("queue %s is still not empty, %+v: %w", name, info, err)
+		}
+	}
+	return nil
+}
