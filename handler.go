@@ -137,11 +137,8 @@ func (r *run) next() *intake.Message {
 	}
 }
 
-// begin reports whether m is still to be handled.
-func (r *run) begin(m *intake.Message) bool { return r.stop.Err() == nil && m.Begin() }
-
 func (r *run) handle(m *intake.Message, h Handler) {
-	if !r.begin(m) {
+	if !m.Begin(r.stop) {
 		return
 	}
 	d := Delivery{m.Delivery}

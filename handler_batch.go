@@ -98,7 +98,7 @@ func (r *run) collect(batches chan<- []*intake.Message, size int, patience time.
 }
 
 func (r *run) handleBatch(batch []*intake.Message, h BatchHandler) {
-	if batch = slices.DeleteFunc(batch, func(m *intake.Message) bool { return !r.begin(m) }); len(batch) == 0 {
+	if batch = slices.DeleteFunc(batch, func(m *intake.Message) bool { return !m.Begin(r.stop) }); len(batch) == 0 {
 		return
 	}
 	ctx, cancel := r.context(batch[len(batch)-1].ChannelContext())

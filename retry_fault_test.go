@@ -23,14 +23,13 @@ func TestDeletedPartsOfTheLadderAreDeclaredAgain(t *testing.T) {
 		raw := r.Raw()
 		r.Send(p, "k", "body")
 		d := r.Next(c)
-		for step, remove := range []func() error{
+		for _, remove := range []func() error{
 			func() error { return lo.T2(raw.QueueDelete(r.Queue+".retry.1s", false, false, false)).B },
 			func() error { return lo.T2(raw.QueueDelete(r.Queue+".retry.200ms", false, false, false)).B },
 			func() error { return raw.ExchangeDelete(r.Queue+".retry.by1s", false, false) },
 			func() error { return raw.ExchangeDelete(r.Queue+".retry.by10ms", false, false) },
 			func() error { return raw.ExchangeDelete(r.Queue+".retry.due", false, false) },
 		} {
-			t.Log("step", step)
 			r.Must(remove())
 			attempts, rejected := d.Attempts(), time.Now()
 			r.Must(d.Reject(false))

@@ -74,10 +74,14 @@ func (m *Message) Context() context.Context {
 // ChannelContext is Context without what the Observer has added for this message.
 func (m *Message) ChannelContext() context.Context { return m.session.work }
 
-// Begin hands out a message from a Feed. It reports false if the message has
-// been recalled or has gone stale, and must then be ignored.
-func (m *Message) Begin() bool {
-	if m.session.ch.IsClosed() || !m.hand() {
+// Begin hands out a message from a Feed. It reports false if ctx has ended, or the
+// message has been recalled or has gone stale. It must then be ignored.
+func (m *Message) Begin(ctx context.Context) bool {
+	s := m.session
+	if s.config.AutoDelete { // Pause cannot recall it
+		_, _ = s.state.Until(ctx, func(state State) bool { return !state.Paused })
+	}
+	if ctx.Err() != nil || s.ch.IsClosed() || !m.hand() {
 		return false
 	}
 	m.received()

@@ -184,6 +184,7 @@ func (s *session) drain() {
 
 // close sends the last settlements and closes the channel, which requeues the rest.
 func (s *session) close() {
+	s.state.Update(func(state *State) { state.ready = false })
 	s.revoke()
 	finished := make(chan struct{})
 	go func() {
@@ -201,7 +202,7 @@ func (s *session) close() {
 		case <-time.After(LastWords):
 		}
 	}
-	s.state.Update(func(state *State) { state.session, state.ready = nil, false })
+	s.state.Update(func(state *State) { state.session = nil })
 }
 
 // LastWords is how long, after GiveUp, the last settlements are waited for.

@@ -14,30 +14,23 @@ type subscription struct {
 	deliveries <-chan amqp.Delivery
 }
 
-// apply brings the channel to the desired state. It runs in the writer's turn,
-// after the settlements so far, and may be abandoned only by giving up.
+// apply brings the channel to the desired state.
 func (s *session) apply(want State) error {
 	idle := want.Paused || want.resting
-	recall := idle || s.current.feed != nil && s.current.feed != want.feed
+	fedOut := s.current.feed != nil && s.current.feed != want.feed
+	resized := s.subscription != nil && s.subscription.prefetch != want.Prefetch
 	s.current = want
 	s.writer.setPrefetch(want.Prefetch)
+	if s.config.AutoDelete && s.subscription != nil {
+		return s.applySubscribed(fedOut, resized)
+	}
 
-	if old := s.subscription; old != nil {
-		resized := !idle && old.prefetch != want.Prefetch
-		// An auto-delete queue must never be without a subscription. Two at once
-		// are as good, except for an exclusive consumer.
-		if s.config.AutoDelete && resized && !s.config.Exclusive {
-			if err := s.consume(want.Prefetch); err != nil {
-				return err
-			}
-		}
-		if s.subscription != old || !s.config.AutoDelete && (recall || resized) {
-			if err := s.cancel(old); err != nil {
-				return err
-			}
+	if s.subscription != nil && (idle || fedOut || resized) {
+		if err := s.cancel(s.subscription); err != nil {
+			return err
 		}
 	}
-	if recall {
+	if idle || fedOut {
 		s.backlog = nil
 		s.tracker.Recall()
 		if err := s.writer.do(s.alive, func() error { return nil }); err != nil {
@@ -48,6 +41,22 @@ func (s *session) apply(want State) error {
 		return s.consume(want.Prefetch)
 	}
 	return nil
+}
+
+// applySubscribed is apply for an auto-delete queue, which must never be without
+// a subscription. What was fetched from it stays here.
+func (s *session) applySubscribed(fedOut, resized bool) error {
+	if fedOut {
+		s.backlog = s.tracker.Unseen()
+	}
+	old := s.subscription
+	if !resized || s.config.Exclusive { // an exclusive consumer cannot overlap itself
+		return nil
+	}
+	if err := s.consume(s.current.Prefetch); err != nil {
+		return err
+	}
+	return s.cancel(old)
 }
 
 func (s *session) nextTag() string {

@@ -2,7 +2,6 @@ package ladder
 
 import (
 	"context"
-	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -15,11 +14,14 @@ import (
 )
 
 // A message falls straight through a missing rung, and the broker says nothing.
-// So a rung is checked shortly before each use, and declared again now and then
-// in case only its binding has gone.
+// So a path is checked before each use. While uses follow each other closely, a
+// check is trusted for twice as long as the one before, up to a limit. Parts are
+// also declared again now and then, in case only a binding has gone.
 const (
-	leastTrust   = 50 * time.Millisecond
-	trustFactor  = 40 // a check is trusted this many times as long as it took
+	closely      = 50 * time.Millisecond
+	firstTrust   = 4 * time.Millisecond
+	mostTrust    = 250 * time.Millisecond
+	trustFactor  = 20 // on a slow link, the limit is this many times a check's duration
 	redeclareAge = 30 * time.Second
 )
 
@@ -33,8 +35,12 @@ type Ladder struct {
 	prefix    string
 	exchanges []string // the exit, then each decade's
 
-	turn  chan struct{} // held while declaring; guards link and each part's declaredAt
-	link  *socket.Link
+	turn      chan struct{} // held while declaring; guards the next four, and each part's declaredAt
+	link      *socket.Link
+	trust     time.Duration // for checks that are made now
+	limit     time.Duration
+	busyUntil time.Time
+
 	stale atomic.Bool // something was found missing
 	exit  part
 	spine [decades]part
@@ -107,20 +113,37 @@ func (p Path) Ready() bool {
 func (p Path) Broken() { p.ladder.stale.Store(true) }
 
 // Ensure declares or checks the path, waiting for a connection if need be.
-func (p Path) Ensure(ctx context.Context) error { return p.ladder.socket.Do(ctx, p.Apply) }
-
-// Apply is Ensure on a given link.
-func (p Path) Apply(link *socket.Link) error {
+func (p Path) Ensure(ctx context.Context) error {
 	l := p.ladder
+	return l.socket.Do(ctx, func(link *socket.Link) error {
+		defer l.takeTurn(link)()
+		start := time.Now()
+		if start.Before(l.busyUntil) {
+			l.trust = min(max(2*l.trust, firstTrust), max(mostTrust, l.limit))
+		} else {
+			l.trust = 0
+		}
+		err := p.mend(link)
+		l.limit = min(trustFactor*time.Since(start), 20*mostTrust)
+		l.busyUntil = time.Now().Add(l.trust + closely)
+		return err
+	})
+}
+
+func (l *Ladder) takeTurn(link *socket.Link) (release func()) {
 	l.turn <- struct{}{}
-	defer func() { <-l.turn }()
 	if l.stale.Swap(false) || link != l.link {
 		l.forget()
 		l.link = link
 	}
+	return func() { <-l.turn }
+}
+
+// mend declares the whole path anew if any part of it is missing.
+func (p Path) mend(link *socket.Link) error {
 	err := p.ensure(link)
 	if errs.HasCode(err, amqp.NotFound) {
-		l.forget()
+		p.ladder.forget()
 		err = p.ensure(link)
 	}
 	return err
@@ -135,20 +158,20 @@ func (l *Ladder) Foundation(delays []time.Duration) topology.Step {
 
 type foundation struct {
 	ladder *Ladder
-	delays []time.Duration
-	laid   atomic.Bool
+	delays []time.Duration // not yet declared; guarded by the ladder's turn
 }
 
 func (f *foundation) Apply(link *socket.Link) error {
-	f.ladder.exit.trustedUntil.Store(0)
-	paths := []topology.Step{f.ladder.Path(0)}
-	if !f.laid.Load() {
-		paths = append(paths, lo.Map(f.delays, func(d time.Duration, _ int) topology.Step { return f.ladder.Path(d) })...)
-	}
-	if err := topology.Apply(context.Background(), link, paths...); err != nil {
+	l := f.ladder
+	defer l.takeTurn(link)()
+	if err := topology.Apply(context.Background(), link, l.declareExit()...); err != nil {
 		return err
 	}
-	f.laid.Store(true)
+	for ; len(f.delays) > 0; f.delays = f.delays[1:] {
+		if err := l.Path(f.delays[0]).mend(link); err != nil {
+			return err
+		}
+	}
 	return nil
 }
 
@@ -169,25 +192,25 @@ func (l *Ladder) forget() {
 // ensure works from the bottom up, so that each part has somewhere to lead.
 func (p Path) ensure(link *socket.Link) error {
 	l := p.ladder
-	if err := l.exit.ensure(link, l.declareExit, l.exitBinding()); err != nil {
+	if err := l.ensurePart(link, &l.exit, l.declareExit, l.checkExit()); err != nil {
 		return err
 	}
 	for decade := range topDecade(p.delay) + 1 {
 		declare := func() []topology.Step { return l.declareDecade(decade) }
-		if err := l.spine[decade].ensure(link, declare, topology.ExistingExchange(l.exchanges[decade+1])); err != nil {
+		if err := l.ensurePart(link, &l.spine[decade], declare, topology.ExistingExchange(l.exchanges[decade+1])); err != nil {
 			return err
 		}
 	}
 	for r := range rungs(p.delay) {
 		declare := func() []topology.Step { return l.declareRung(r) }
-		if err := l.rungs[r.decade][r.digit].ensure(link, declare, topology.ExistingQueue(l.rungName(r))); err != nil {
+		if err := l.ensurePart(link, &l.rungs[r.decade][r.digit], declare, topology.ExistingQueue(l.rungName(r))); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (p *part) ensure(link *socket.Link, declare func() []topology.Step, check topology.Step) error {
+func (l *Ladder) ensurePart(link *socket.Link, p *part, declare func() []topology.Step, check topology.Step) error {
 	start := time.Now()
 	if p.trusted(start.Sub(epoch)) {
 		return nil
@@ -200,60 +223,9 @@ func (p *part) ensure(link *socket.Link, declare func() []topology.Step, check t
 	if err := topology.Apply(context.Background(), link, steps...); err != nil {
 		return err
 	}
-	trust := leastTrust
 	if declaring {
 		p.declaredAt = start
-	} else {
-		trust = max(trust, min(trustFactor*time.Since(start), time.Second))
 	}
-	p.trustedUntil.Store(int64(time.Since(epoch) + trust))
+	p.trustedUntil.Store(int64(time.Since(epoch) + l.trust))
 	return nil
-}
-
-func (l *Ladder) rungName(r rung) string { return l.prefix + label(r.ttl()) }
-
-func (l *Ladder) exitBinding() topology.Binding {
-	return topology.Binding{Source: l.exchanges[0], Destination: l.target, ToExchange: l.kind == ExchangeDelay}
-}
-
-func (l *Ladder) declareExit() []topology.Step {
-	exit := topology.Fanout(l.exchanges[0])
-	if l.kind != ExchangeDelay {
-		return []topology.Step{targetQueue(l.target), exit, l.exitBinding()}
-	}
-	// A rung keeps a message that has no route, and 32 of those stall it. This
-	// queue is a route for all, and keeps none.
-	sink := topology.Queue{
-		Name: l.prefix + "unrouted", Durable: true, Ownership: topology.Internal,
-		Args: amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeClassic, amqp.QueueMaxLenArg: int32(0)},
-	}
-	return []topology.Step{
-		topology.ExistingExchange(l.target),
-		exit, l.exitBinding(), sink, topology.Binding{Source: exit.Name, Destination: sink.Name},
-	}
-}
-
-// targetQueue checks for the queue before anything is declared on its behalf.
-type targetQueue string
-
-func (q targetQueue) Apply(link *socket.Link) error {
-	err := topology.ExistingQueue(string(q)).Apply(link)
-	if errs.HasCode(err, amqp.NotFound) {
-		what := fmt.Sprintf("a delay needs queue %q to exist", string(q))
-		return fmt.Errorf("%w: %w", errs.ErrUnroutable, &errs.Refusal{What: what, Cure: "declare it first", Err: errs.ChannelException(err)})
-	}
-	return err
-}
-
-func (l *Ladder) declareDecade(decade int) []topology.Step {
-	exchange := topology.Exchange{Name: l.exchanges[decade+1], Kind: amqp.ExchangeHeaders, Durable: true, Ownership: topology.Internal}
-	return []topology.Step{exchange.OrElse(l.exchanges[decade])}
-}
-
-func (l *Ladder) declareRung(r rung) []topology.Step {
-	queue := topology.WaitingQueue(l.rungName(r), r.ttl(), l.exchanges[r.decade], "")
-	return []topology.Step{queue, topology.Binding{
-		Source: l.exchanges[r.decade+1], Destination: queue.Name,
-		Args: amqp.Table{"x-match": "all", digitHeaders[r.decade]: int32(r.digit)},
-	}}
 }

@@ -42,17 +42,28 @@ func LongestName(kind Kind, target string) string {
 	return Prefix(kind, target) + decadeSuffixes[decades-1]
 }
 
+// Decade names one power of ten of a ladder. Its exchange exists if any of its
+// rungs does, and also if the exchange of a higher decade does.
+type Decade struct {
+	Exchange string
+	Rungs    []string
+}
+
+// Decades returns every decade that a ladder can have, the shortest first.
+func Decades(kind Kind, target string) []Decade {
+	prefix := Prefix(kind, target)
+	return lo.Times(decades, func(decade int) Decade {
+		d := Decade{Exchange: prefix + decadeSuffixes[decade]}
+		for digit := 1; digit <= 9 && (rung{decade, digit}).ttl() <= MaxDelay; digit++ {
+			d.Rungs = append(d.Rungs, prefix+label(rung{decade, digit}.ttl()))
+		}
+		return d
+	})
+}
+
 // RungNames returns the name of every queue that a ladder can have.
 func RungNames(kind Kind, target string) []string {
-	var names []string
-	for decade := range decades {
-		for digit := 1; digit <= 9; digit++ {
-			if ttl := (rung{decade, digit}).ttl(); ttl <= MaxDelay {
-				names = append(names, Prefix(kind, target)+label(ttl))
-			}
-		}
-	}
-	return names
+	return lo.FlatMap(Decades(kind, target), func(d Decade, _ int) []string { return d.Rungs })
 }
 
 // IsExchange reports whether name is that of an exchange in some ladder.

@@ -41,8 +41,8 @@ func (p *Pipeline) run(ctx context.Context) {
 				_ = ch.Close() // ends at the latest with the link
 				return
 			}
-			missing, explained = p.recover(ch, reason)
-			explained = explained || time.Since(born) >= wait.Stable
+			explained = p.recover(ch, reason) || time.Since(born) >= wait.Stable
+			missing = p.exchangeMissing(reason)
 			err = fmt.Errorf("channel closed: %w", reason)
 		}
 		if ctx.Err() != nil {
@@ -95,8 +95,8 @@ func (p *Pipeline) open(ctx context.Context, link *socket.Link, missing bool) (*
 }
 
 // recover deals with what a lost channel left in flight. It reports whether the
-// pipeline's own exchange was missing, and whether the loss needs no back-off.
-func (p *Pipeline) recover(ch *channel, reason *amqp.Error) (missing, explained bool) {
+// loss needs no back-off.
+func (p *Pipeline) recover(ch *channel, reason *amqp.Error) (explained bool) {
 	p.setStatus(Status{})
 	p.exclusively(func(done *results) {
 		for it := range p.flying.All() {
@@ -105,7 +105,8 @@ func (p *Pipeline) recover(ch *channel, reason *amqp.Error) (missing, explained 
 		explained = ch.confirmed
 		culprit := p.culprit(reason)
 		if culprit != nil {
-			missing, explained = p.blame(culprit, reason, done), true
+			p.blame(culprit, reason, done)
+			explained = true
 		}
 		// The oldest ends up first in line again.
 		for it := p.flying.Back(); it != nil; it = p.flying.Back() {
@@ -120,7 +121,7 @@ func (p *Pipeline) recover(ch *channel, reason *amqp.Error) (missing, explained 
 		}
 		p.channel = nil
 	})
-	return missing, explained
+	return explained
 }
 
 // unfly takes an item off the flying list, to be queued again.

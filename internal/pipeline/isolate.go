@@ -112,14 +112,17 @@ func (p *Pipeline) culprit(reason *amqp.Error) *Item {
 	return only
 }
 
-// blame fails the culprit, unless declaring what was missing may yet help. It
-// reports whether that was the pipeline's own exchange. It needs mu.
-func (p *Pipeline) blame(it *Item, reason *amqp.Error, done *results) (missing bool) {
-	missing = reason.Code == amqp.NotFound && it.Exchange == p.config.Exchange
+// exchangeMissing reports whether reason says that the pipeline's own exchange is gone.
+func (p *Pipeline) exchangeMissing(reason *amqp.Error) bool {
+	return reason.Code == amqp.NotFound && strings.Contains(reason.Reason, "exchange '"+p.config.Exchange+"'")
+}
+
+// blame fails the culprit, unless declaring what was missing may yet help. It needs mu.
+func (p *Pipeline) blame(it *Item, reason *amqp.Error, done *results) {
 	if reason.Code == amqp.NotFound && it.Route != nil {
 		it.Route.Broken()
 	}
-	if reason.Code == amqp.NotFound && !it.repaired && (missing || it.Route != nil) {
+	if reason.Code == amqp.NotFound && !it.repaired && (p.exchangeMissing(reason) || it.Route != nil) {
 		it.repaired = true
 	} else {
 		if reason.Code == amqp.PreconditionFailed {
@@ -131,7 +134,6 @@ func (p *Pipeline) blame(it *Item, reason *amqp.Error, done *results) (missing b
 	for other := range p.queued.All() {
 		other.suspect = false
 	}
-	return missing
 }
 
 func cure(reason *amqp.Error) string {

@@ -152,7 +152,14 @@ func (t *Tracker[T]) HandedBefore(e *Entry[T]) ([]*T, error) {
 	if err := t.settleable(e); err != nil {
 		return nil, err
 	}
-	return t.handedBelow(e.tag), nil
+	return t.below(e.tag, handed), nil
+}
+
+// Unseen returns the deliveries that the application has not seen, oldest first.
+func (t *Tracker[T]) Unseen() []*T {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.below(math.MaxUint64, fetched)
 }
 
 // Recall requeues every delivery that the application has not seen.
@@ -185,7 +192,7 @@ func (t *Tracker[T]) Revoke() []*T {
 	}
 	t.revoked, t.handed = true, 0
 	t.seal()
-	return t.handedBelow(math.MaxUint64)
+	return t.below(math.MaxUint64, handed)
 }
 
 // Pending returns how many settlements are waiting for Take.
@@ -238,13 +245,13 @@ func (t *Tracker[T]) settleable(e *Entry[T]) error {
 	return nil
 }
 
-func (t *Tracker[T]) handedBelow(tag uint64) []*T {
+func (t *Tracker[T]) below(tag uint64, s state) []*T {
 	var owners []*T
 	for e := range t.open.All() {
 		if e.tag >= tag {
 			break
 		}
-		if e.state == handed {
+		if e.state == s {
 			owners = append(owners, e.owner)
 		}
 	}
