@@ -12,7 +12,7 @@ each = @failed=; for m in $(MODULES); do echo "== $$m"; (cd $$m && $(1)) || fail
 # The packages of the current module whose tests use a broker.
 broker_packages = go list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | awk '/\/pubsubtest/ {print $$1}'
 
-.PHONY: help setup test test-3.10 lint vet demo
+.PHONY: help setup test test-3.10 lint vet demo chaos bounds recovery
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -44,3 +44,19 @@ demo: ## Watch messages survive a broker crash; PUBSUB_TEST_URI names a broker o
 	@[ -n "$$PUBSUB_TEST_URI" ] || scripts/setup.sh rabbitmq
 	@cd examples && go build -o ../.tools/demo ./demo
 	@exec .tools/demo
+
+SEED ?= 1
+DURATION ?= 1m
+
+chaos: ## Check a ledger through random faults; SEED=1 DURATION=1m, and CHAOSFLAGS adds flags such as -faults 200
+	@scripts/setup.sh rabbitmq
+	@cd test && go build -o ../.tools/chaos ./chaos
+	@exec .tools/chaos -seed $(SEED) -duration $(DURATION) $(CHAOSFLAGS)
+
+bounds: ## Measure memory and cost at a usual size and at ten times it
+	@scripts/setup.sh rabbitmq
+	@cd test && go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./bounds
+
+recovery: ## Measure the time from a cut to the next delivery
+	@scripts/setup.sh rabbitmq
+	@cd test && go test -run '^$$' -bench . -benchtime 21x -timeout 30m ./recovery

@@ -21,12 +21,13 @@ var (
 
 // Consumers consume from every lane until Stop.
 type Consumers struct {
-	conn    *pubsub.Connection
-	ledger  *ledger.Writer
-	seed    uint64
-	all     []*pubsub.Consumer
-	stop    context.CancelFunc
-	running sync.WaitGroup
+	conn     *pubsub.Connection
+	ledger   *ledger.Writer
+	seed     uint64
+	all      []*pubsub.Consumer
+	stop     context.CancelFunc
+	running  sync.WaitGroup
+	requeued sync.Map // of ids
 }
 
 // Consume starts one of several competing sets of consumers. Each lane's bindings belong to one set, which keeps
@@ -122,8 +123,10 @@ func (c *Consumers) decide(d pubsub.Delivery) (kind ledger.Kind, permanent bool)
 	switch lot := crc32.Update(uint32(c.seed), crc32.IEEETable, []byte(d.MessageId)) % 100; {
 	case lot == 0:
 		r.Kind, permanent = ledger.GivenUp, true
-	case lot == 1 && !d.Redelivered:
-		r.Kind = ledger.Requeued
+	case lot == 1:
+		if _, again := c.requeued.LoadOrStore(d.MessageId, true); !again {
+			r.Kind = ledger.Requeued
+		}
 	case lot == 2:
 		failures = len(retryDelays) + 1
 	case lot < 5:
