@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/pubsub/pubsub"
@@ -95,10 +96,15 @@ type setback struct {
 	backoff time.Duration // 0: the row keeps its place
 }
 
+// silentTries is how often a row keeps its place while the broker confirms nothing at all. With
+// default options that is twice as long as it takes to notice a dead link.
+const silentTries = 3
+
 // judge tells a message's own failure, which moves it out of the way, from the broker's, which
 // must not disturb the order.
 func (o RelayOptions) judge(rows []row, errs []error) outcome {
 	result := outcome{kept: map[setback][]int64{}}
+	brokerAnswers := slices.Contains(errs, nil)
 	for i, r := range rows {
 		err := errs[i]
 		if err == nil {
@@ -113,9 +119,9 @@ func (o RelayOptions) judge(rows []row, errs []error) outcome {
 			if !errors.Is(result.outage, pubsub.ErrClosed) {
 				result.outage = err
 			}
-		case unconfirmed && r.attempts == 0:
-			// The link may have broken, or this message's queue may be stuck. The next try
-			// tells: in an outage it is not sent at all.
+		case unconfirmed && (r.attempts == 0 || r.attempts < silentTries && !brokerAnswers):
+			// The link may have broken, or this message's queue may be stuck. The next tries
+			// tell: a broken link confirms nothing, and once it is noticed nothing is sent.
 			s.counted, result.outage = true, cmp.Or(result.outage, err)
 		default:
 			s.counted, s.backoff = true, o.backoff(r.attempts)

@@ -64,7 +64,7 @@ func (o RelayOptions) withDefaults() (RelayOptions, error) {
 	case o.PollInterval < time.Millisecond || o.PollInterval > day:
 		return o, fmt.Errorf("PollInterval is %v: it must be from 1ms to 24h", o.PollInterval)
 	case o.Timeout < time.Millisecond || o.Timeout > day:
-		return o, fmt.Errorf("Timeout is %v: it must be from 1ms to 24h", o.Timeout)
+		return o, fmt.Errorf("the Timeout is %v: it must be from 1ms to 24h", o.Timeout)
 	case o.MinBackoff < time.Millisecond:
 		return o, fmt.Errorf("MinBackoff is %v: it must be at least 1ms", o.MinBackoff)
 	case o.MaxBackoff < o.MinBackoff:
@@ -157,10 +157,10 @@ func (r *Relay) serve(ctx context.Context, l *lane) error {
 	pause := wait.Growing(50*time.Millisecond, 2*time.Second)
 	for ctx.Err() == nil {
 		more, err := r.relayBatch(ctx, l, stopGrace)
-		switch {
-		case ctx.Err() != nil:
-			return nil
-		case errors.Is(err, pubsub.ErrClosed):
+		if ctx.Err() != nil {
+			break
+		}
+		if errors.Is(err, pubsub.ErrClosed) {
 			return err
 		}
 		if l.health.Set(err); err != nil {

@@ -92,15 +92,15 @@ func (p probe) release(owner string) {
 	}
 }
 
-// takeOver claims until the key is owner's. Until then the answer must be meanwhile.
-func (p probe) takeOver(owner string, meanwhile dedupe.State) {
+// takeOver claims until the key is b's. Until then the answer must be meanwhile.
+func (p probe) takeOver(meanwhile dedupe.State) {
 	p.Helper()
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(short / 10) {
-		switch got, err := p.store.Claim(p.Context(), p.key, owner, long); {
+		switch got, err := p.store.Claim(p.Context(), p.key, "b", long); {
 		case err == nil && got == dedupe.Yours:
 			return
 		case err != nil || got != meanwhile:
-			p.Fatalf("Claim by %s = %v, %v; want %v or yours", owner, got, err, meanwhile)
+			p.Fatalf("Claim by b = %v, %v; want %v or yours", got, err, meanwhile)
 		}
 	}
 	p.Fatalf("the key is still %v after %v", meanwhile, patience)
@@ -111,7 +111,7 @@ func (p probe) outwait() {
 	p.Helper()
 	clock := p.with(rand.Text())
 	clock.claim("a", 2*short, dedupe.Yours)
-	clock.takeOver("b", dedupe.Busy)
+	clock.takeOver(dedupe.Busy)
 }
 
 // notBefore allows for a store that counts in whole milliseconds.
@@ -132,7 +132,7 @@ func claimExcludes(p probe) {
 func claimRepeats(p probe) {
 	p.claim("a", long, dedupe.Yours)
 	p.claim("a", short, dedupe.Yours)
-	p.takeOver("b", dedupe.Busy)
+	p.takeOver(dedupe.Busy)
 }
 
 func completeSticks(p probe) {
@@ -165,24 +165,26 @@ func onlyOwnerRenews(p probe) {
 	p.outwait()
 	p.claim("b", long, dedupe.Busy)
 	p.renew("a", short, true)
-	p.takeOver("b", dedupe.Busy)
+	p.takeOver(dedupe.Busy)
 }
 
 func leaseLapses(p probe) {
 	start := time.Now()
 	p.claim("a", 4*short, dedupe.Yours)
-	p.takeOver("b", dedupe.Busy)
+	p.takeOver(dedupe.Busy)
 	p.notBefore(start, 4*short)
 }
 
 func formerOwnerIsPowerless(p probe) {
 	p.claim("a", short, dedupe.Yours)
-	p.takeOver("b", dedupe.Busy)
+	p.takeOver(dedupe.Busy)
 	p.renew("a", long, false)
 	p.release("a")
 	p.complete("a", long)
 	p.claim("a", long, dedupe.Busy)
 	p.renew("b", long, true)
+	p.complete("b", long)
+	p.claim("a", long, dedupe.Done)
 }
 
 func lateSuccessCounts(p probe) {
@@ -197,7 +199,7 @@ func retentionLapses(p probe) {
 	p.claim("a", long, dedupe.Yours)
 	start := time.Now()
 	p.complete("a", 4*short)
-	p.takeOver("b", dedupe.Done)
+	p.takeOver(dedupe.Done)
 	p.notBefore(start, 4*short)
 	p.claim("c", long, dedupe.Busy)
 }

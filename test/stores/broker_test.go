@@ -307,6 +307,26 @@ func TestBrokerOutageKeepsTheOrder(t *testing.T) {
 	s.expect(t, numbers(20)...)
 }
 
+func TestUnnoticedPartitionKeepsTheOrder(t *testing.T) {
+	t.Parallel()
+	box, p := newMailbox(t, testdb.Postgres), newTopic(t)
+	s := p.subscribe(t, "#", nil, nil, pubsub.HandleOptions{})
+	proxy := pubsubtest.NewProxy(t, pubsubtest.SharedBroker(t).URI())
+	producer := dialTopic(t, proxy.URI(), p.exchange).producer
+	box.commit(t, named(numbers(20)...)...)
+
+	proxy.Drop()
+	hasty := box.relay(t, producer, outbox.RelayOptions{BatchSize: 5, Timeout: 500 * time.Millisecond, MinBackoff: time.Hour})
+	for range 3 {
+		if err := hasty.Flush(t.Context()); !errors.Is(err, context.DeadlineExceeded) {
+			t.Fatalf("got %v", err)
+		}
+	}
+	proxy.Cut()
+	check(t, box.relay(t, producer, outbox.RelayOptions{Timeout: patience}).Flush(t.Context()))
+	s.expect(t, numbers(20)...)
+}
+
 func TestRelayEndsWithItsProducer(t *testing.T) {
 	t.Parallel()
 	box, p := newMailbox(t, testdb.Postgres), newTopic(t)

@@ -127,7 +127,7 @@ func TestMessagesThatAreNeverConfirmedMoveOutOfTheWay(t *testing.T) {
 			if msg.MessageId != "stuck" {
 				return nil
 			}
-			if tries.Add(1) <= 2 {
+			if tries.Add(1) <= 4 {
 				return fmt.Errorf("%w: %w", pubsub.ErrUnconfirmed, context.DeadlineExceeded)
 			}
 			close(retrying)
