@@ -2,16 +2,41 @@ package pubsub_test
 
 import (
 	"context"
+	"flag"
 	"strconv"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
+	"github.com/samber/lo"
+
+	"github.com/pubsub/pubsub"
 	"github.com/pubsub/pubsub/internal/testkit"
 	"github.com/pubsub/pubsub/pubsubtest"
 )
 
-func TestMain(m *testing.M) { pubsubtest.Main(m) }
+func TestMain(m *testing.M) {
+	if flag.Parse(); testing.Short() { // the examples need a broker, and cannot skip themselves
+		lo.Must0(flag.Set("test.skip", "^Example"))
+	}
+	pubsubtest.Main(m)
+}
+
+func brokerURI() string { return lo.Must(pubsubtest.StartShared()).URI() }
+
+// exampleQueue returns the consumer of a queue that holds the given messages.
+func exampleQueue(name string, bodies ...string) (*pubsub.Connection, *pubsub.Consumer) {
+	conn := lo.Must(pubsub.NewConnection("example", pubsub.ConnectionOptions{URI: brokerURI()}))
+	consumer := lo.Must(pubsub.NewConsumer(conn, name, pubsub.ConsumerOptions{
+		Queue: pubsub.Queue{Name: name}, RetryStrategy: pubsub.NewConstantRetryStrategy(3, time.Second),
+	}))
+	producer := lo.Must(pubsub.NewProducer(conn, name, pubsub.ProducerOptions{}))
+	for _, body := range bodies {
+		lo.Must0(producer.PublishMessage(context.Background(), testkit.Text(name, body)))
+	}
+	return conn, consumer
+}
 
 // rig starts a parallel test on the shared broker.
 func rig(t *testing.T) *testkit.Rig {

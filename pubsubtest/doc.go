@@ -4,6 +4,9 @@
 // put under an alarm and inspected. A [Cluster] is several of them. A [Proxy] stands between a client and a broker and
 // cuts, drops, stalls or delays their traffic. [Main] and [SharedURI] share one node among a package's tests.
 //
+// Unit tests need no broker: [NewDelivery] and [Handle] record how a delivery is settled, and a [Producer] records what
+// is published.
+//
 // No process or folder outlives the program that started it, even if that program is killed.
 //
 // # Finding RabbitMQ

@@ -39,11 +39,17 @@ func Main(m *testing.M) {
 func SharedBroker(tb testing.TB) *Broker {
 	tb.Helper()
 	skipIfShort(tb)
-	shared.once.Do(func() { shared.broker, shared.err = StartBroker(context.Background(), BrokerOptions{}) })
-	if shared.err != nil {
-		tb.Fatal(shared.err)
+	broker, err := StartShared()
+	if err != nil {
+		tb.Fatal(err)
 	}
-	return shared.broker
+	return broker
+}
+
+// StartShared is SharedBroker for code that has no testing.TB, such as an Example.
+func StartShared() (*Broker, error) {
+	shared.once.Do(func() { shared.broker, shared.err = StartBroker(context.Background(), BrokerOptions{}) })
+	return shared.broker, shared.err
 }
 
 // SharedURI returns PUBSUB_TEST_URI if it is set, and otherwise the URI of SharedBroker. A test that also inspects the
