@@ -107,6 +107,9 @@ func (s *stage) close() {
 
 // play injects faults until every minimum is met.
 func (s *stage) play(ctx context.Context) error {
+	if err := load.AwaitLadders(ctx, s.config, s.broker); err != nil {
+		return err
+	}
 	next, start, counts := schedule(s.deck, s.random), time.Now(), map[string]int{}
 	for n := 0; ; n++ {
 		if err := s.awaitTraffic(ctx); err != nil {

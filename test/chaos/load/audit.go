@@ -43,6 +43,27 @@ func Audit(ctx context.Context, config Config, node *pubsubtest.Broker, slack, p
 	}
 }
 
+// AwaitLadders waits until the producers have declared the queues that delayed messages wait in. Faults must not start
+// before that: a quorum queue whose node is killed while creating it may never run again, and no client can mend that.
+func AwaitLadders(ctx context.Context, config Config, node *pubsubtest.Broker) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	prefixes := []string{exchange.Name + ".exchangeDelay."}
+	for _, lane := range config.Lanes {
+		prefixes = append(prefixes, lane.Name+".delay.")
+	}
+	for _, prefix := range prefixes {
+		for _, queue := range []string{prefix + "100ms", prefix + "2s"} {
+			for _, err := node.Queue(ctx, queue); err != nil; _, err = node.Queue(ctx, queue) {
+				if wait.Sleep(ctx, 50*time.Millisecond) != nil {
+					return err
+				}
+			}
+		}
+	}
+	return wait.Sleep(ctx, time.Second) // the node does not say when a new queue is wholly on disk
+}
+
 // awaitEmpty waits until one pass finds every queue empty, other than those to skip.
 func awaitEmpty(ctx context.Context, node *pubsubtest.Broker, skip []string) error {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
