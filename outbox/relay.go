@@ -175,7 +175,7 @@ func (r *Relay) serve(ctx context.Context, l *lane) error {
 			}
 		}
 	}
-	return nil
+	return nil //nolint:nilerr // the end of ctx is how a relay is stopped
 }
 
 // Flush relays what is due and returns, for a test or a scheduled job. It stops at the first
