@@ -54,14 +54,14 @@ func Dead(original *amqp.Delivery, fate Fate, frameSize int) amqp.Publishing {
 	d.Headers[deadCause] = cause
 	d.Headers[deadAt] = fate.At
 	d.Headers[dead.attempts] = int32(min(fate.Attempts, MaxAttempts))
-	address(d.Headers, original, fate.Queue)
+	address(d.Headers, original.Exchange, original.RoutingKey, fate.Queue)
 	return d.Publishing
 }
 
-func address(headers amqp.Table, original *amqp.Delivery, queue string) {
+func address(headers amqp.Table, exchange, key, queue string) {
 	headers[deadQueue] = queue
-	headers[dead.exchange] = original.Exchange
-	headers[deadKey] = original.RoutingKey
+	headers[dead.exchange] = exchange
+	headers[deadKey] = key
 }
 
 // cut returns s as valid UTF-8 of at most limit bytes.
@@ -109,14 +109,19 @@ func Open(d *amqp.Delivery, queue string) Fate {
 // Revived returns the copy of an opened dead letter that goes back to queue by
 // the default exchange. Consumers see it as the original, with no attempts.
 func Revived(original *amqp.Delivery, queue string, frameSize int) amqp.Publishing {
-	d := newDraft(message.FromDelivery(original), isSpentOrDead, isKeptOnRetry)
+	return RevivedMessage(original.Exchange, original.RoutingKey, message.FromDelivery(original), queue, frameSize)
+}
+
+// RevivedMessage is Revived for an original that is not a delivery.
+func RevivedMessage(exchange, key string, original amqp.Publishing, queue string, frameSize int) amqp.Publishing {
+	d := newDraft(original, isSpentOrDead, isKeptOnRetry)
 	d.keepUserID()
 	// In its own queue, the message's expiry means what it was meant to.
 	delete(d.kept, keptExpiration)
 	if d.Expiration = original.Expiration; len(d.kept) == 0 {
 		d.kept = nil
 	}
-	d.seal(dead, frameSize-message.Headroom-deadOverhead-len(queue)-len(original.Exchange)-len(original.RoutingKey))
-	address(d.Headers, original, queue)
+	d.seal(dead, frameSize-message.Headroom-deadOverhead-len(queue)-len(exchange)-len(key))
+	address(d.Headers, exchange, key, queue)
 	return d.Publishing
 }
