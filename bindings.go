@@ -17,8 +17,9 @@ import (
 //
 // A consumer's bindings are desired state. Online, a change is applied before the
 // call returns. Offline, it is recorded, the call returns nil, and it is applied
-// before consuming resumes. A call that returns an error has changed nothing: what
-// it had already done on the broker is taken back.
+// before consuming resumes. A call that returns an error has not changed the
+// desired state. What it had bound is unbound again, also if an earlier deployment
+// had bound the same, and what it had unbound is bound again.
 type Binding struct {
 	Exchange, RoutingKey string
 	// Args are what a headers exchange matches on. It ignores names that start

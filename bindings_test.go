@@ -129,6 +129,16 @@ func TestABindingFromAnEarlierDeploymentCanBeRemoved(t *testing.T) {
 	testkit.Equal(t, "routed", routed(r, r.Producer(conn, pubsub.ProducerOptions{Exchange: r.Topic()}), "old"), []string{})
 }
 
+func TestARemovedBindingStaysGoneThoughTheConnectionDeclaredIt(t *testing.T) {
+	r := rig(t)
+	conn, proxy := r.Proxied()
+	opts := r.Bound(pubsub.ConsumerOptions{Queue: pubsub.Queue{Name: r.Queue}}, "a", "b")
+	r.Must(conn.Declare(r.Ctx(), pubsub.Topology{Consumers: []pubsub.ConsumerOptions{opts}}))
+	r.Must(r.Consumer(conn, opts).RemoveBinding(r.Ctx(), r.Key("a")))
+	reconnect(t, conn, proxy)
+	testkit.Equal(t, "routed", routed(r, r.Producer(conn, pubsub.ProducerOptions{Exchange: r.Topic()}), "a", "b"), []string{"b"})
+}
+
 func TestSetBindingsLeavesNoGap(t *testing.T) {
 	r := rig(t)
 	conn := r.Connect()

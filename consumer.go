@@ -3,6 +3,7 @@ package pubsub
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync/atomic"
@@ -22,14 +23,15 @@ import (
 // channel or a deleted queue, it declares what is missing and goes on.
 type Consumer struct {
 	subject
-	conn         *Connection
-	log          *slog.Logger
-	socket       *socket.Socket
-	subscription *topology.Subscription
-	intake       *intake.Intake
-	copies       *report.Condition // whether retries and dead letters are being stored
-	deliveries   outlet
-	ownPrefetch  atomic.Bool // the user has chosen the prefetch
+	conn          *Connection
+	log           *slog.Logger
+	socket        *socket.Socket
+	subscription  *topology.Subscription
+	intake        *intake.Intake
+	copies        *report.Condition // whether retries and dead letters are being stored
+	deliveries    outlet
+	ownPrefetch   atomic.Bool // the user has chosen the prefetch
+	fixedPrefetch bool
 }
 
 // NewConsumer returns a Consumer. The name shows in errors, logs, telemetry and
@@ -74,12 +76,14 @@ func (c *Consumer) start(opts ConsumerOptions, plan consumerPlan) {
 	if c.socket = sockets.Main(); transactional {
 		c.socket = sockets.Apart("transactions of " + c.name) // it publishes, so an alarm can block it
 	}
-	c.ownPrefetch.Store(opts.Prefetch.IsPresent())
+	c.fixedPrefetch = opts.ExclusiveConsumer && opts.Queue.AutoDelete
+	c.ownPrefetch.Store(opts.Prefetch.IsPresent() || c.fixedPrefetch)
 	c.copies = report.New(c.log, "pubsub: cannot store a retry or dead letter, holding the original", "pubsub: storing retries and dead letters")
 	config := intake.Config{
 		Socket: c.socket, Prepare: c.subscription.Prepare,
 		Tag: c.name, Args: plan.consumeArgs, Prefetch: opts.Prefetch.OrElse(defaultPrefetch),
-		Exclusive: opts.ExclusiveConsumer, AutoAck: opts.AutoAck, AutoDelete: opts.Queue.AutoDelete, Transactional: transactional,
+		Exclusive: opts.ExclusiveConsumer, AutoAck: opts.AutoAck, AutoDelete: opts.Queue.AutoDelete,
+		SingleActive: opts.Queue.SingleActiveConsumer, Transactional: transactional,
 		Store:    &intake.Store{Ladder: plan.ladder, DeadLetters: plan.deadLetters, Socket: sockets.Publisher, Health: c.copies},
 		Strategy: adaptStrategy(opts.RetryStrategy), Outlet: c.deliveries, Log: c.log,
 		Closed: func() {
@@ -133,9 +137,13 @@ func (c *Consumer) Resume(ctx context.Context) error {
 
 // SetPrefetch changes ConsumerOptions.Prefetch, also across reconnects. Nothing
 // is redelivered, and deliveries from before do not count towards the new limit.
+// A single active consumer gives up its turn, with what it had prefetched.
 func (c *Consumer) SetPrefetch(ctx context.Context, n int) error {
 	if err := checkPrefetch(n); err != nil {
 		return c.wrap(err)
+	}
+	if c.fixedPrefetch {
+		return c.wrap(errors.New("a new prefetch needs a new subscription, which an ExclusiveConsumer of an AutoDelete queue cannot have"))
 	}
 	return c.wrap(inField("set prefetch", c.intake.Change(ctx, func(s *intake.State) {
 		s.Prefetch = n

@@ -56,8 +56,8 @@ type ConsumerOptions struct {
 }
 
 // RetryConsistency is how a retry's copy and the acknowledgement of its original
-// are tied together. Either way, if the copy cannot be stored, the original
-// stays in its queue.
+// are tied together. Either way, if the copy is refused, the original stays in
+// its queue.
 type RetryConsistency int
 
 const (
@@ -66,7 +66,8 @@ const (
 	EventuallyConsistentRetry RetryConsistency = iota
 	// ConsistentRetry puts both into one transaction, so a lost connection makes
 	// no duplicate. The consumer gets a socket of its own, which a broker alarm
-	// can block.
+	// can block. Never limit the length of the retry queues: the broker does not
+	// report a full one to a transaction, and the library's own check can miss it.
 	ConsistentRetry
 )
 
@@ -113,10 +114,8 @@ func (o ConsumerOptions) resolve(s *socket.Socket) (consumerPlan, error) {
 			plan.layout.Helpers = append(plan.layout.Helpers, dead)
 		}
 	}
-	if plan.layout.Lasting {
-		plan.ladder = ladder.New(s, ladder.Retry, queue.Name) // Postpone needs no strategy
-	}
-	if o.RetryStrategy != nil {
+	if plan.layout.Lasting { // with or without a strategy, since Postpone needs none
+		plan.ladder = ladder.New(s, ladder.Retry, queue.Name)
 		plan.layout.Helpers = append(plan.layout.Helpers, plan.ladder.Foundation(knownDelays(o.RetryStrategy)))
 	}
 	return plan, nil

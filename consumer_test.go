@@ -3,6 +3,7 @@ package pubsub_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -80,18 +81,26 @@ func TestAServerNamedQueueIsReplacedAfterAReconnectAndDeletedOnClose(t *testing.
 	})
 }
 
-func TestASingleActiveConsumerHandsOver(t *testing.T) {
+func TestASingleActiveConsumerHandsOverInOrder(t *testing.T) {
 	testkit.EachQueueType(t, func(t *testing.T, queueType pubsub.QueueType) {
-		r := testkit.New(t)
-		opts := pubsub.ConsumerOptions{Queue: pubsub.Queue{Type: queueType, SingleActiveConsumer: true}}
-		p, active := r.Pair(r.Connect(), opts)
-		standby := r.Consumer(r.Connect(), opts)
-		all := testkit.Numbers(20)
-		r.Send(p, "k", all...)
-		r.Expect(active, all...)
-		r.Must(active.Shutdown(r.Ctx()))
-		r.Send(p, "k", "next")
-		r.Expect(standby, "next")
+		for name, leave := range map[string]func(*pubsub.Consumer, context.Context) error{
+			"shutdown": (*pubsub.Consumer).Shutdown, "pause": (*pubsub.Consumer).Pause,
+			"set prefetch": func(c *pubsub.Consumer, ctx context.Context) error { return c.SetPrefetch(ctx, 7) },
+		} {
+			t.Run(name, func(t *testing.T) {
+				r := rig(t)
+				opts := pubsub.ConsumerOptions{Queue: pubsub.Queue{Type: queueType, SingleActiveConsumer: true}}
+				p, active := r.Pair(r.Connect(), opts)
+				standby := r.Consumer(r.Connect(), opts)
+				all := testkit.Numbers(500)
+				r.Send(p, "k", all...)
+				for _, d := range slices.Backward(take(r, active, 100)) {
+					r.Must(d.Ack(false))
+				}
+				r.Must(leave(active, r.Ctx()))
+				r.Expect(standby, all[100:]...)
+			})
+		}
 	})
 }
 

@@ -41,10 +41,17 @@ func (e *delayedError) Unwrap() error { return e.error }
 
 // verdictOf says what a handler's result asks for. The marks are found through
 // any wrapping, and Permanent wins over the others.
-func verdictOf(err error) intake.Verdict {
+func verdictOf(err error) (v intake.Verdict) {
 	if err == nil {
 		return intake.Verdict{Kind: intake.Ack}
 	}
+	// A nil pointer in an error is a common slip, and its methods may panic.
+	defer func() {
+		if r := recover(); r != nil {
+			v = intake.Verdict{Kind: intake.Retry, Cause: fmt.Errorf("a %T that panics when used: %v", err, r)}
+		}
+	}()
+	_ = err.Error()
 	if _, permanent := errors.AsType[*backoff.PermanentError](err); permanent {
 		return intake.Verdict{Kind: intake.DeadLetter, Cause: err}
 	}

@@ -68,6 +68,8 @@ func TestAHandlersResultSteersTheMessage(t *testing.T) {
 				return lo.Ternary(run <= 3, pubsub.Postpone(50*ms), failure)
 			case "panic":
 				panic("boom")
+			case "nil pointer":
+				return (*strconv.NumError)(nil)
 			case "slow":
 				<-ctx.Done()
 				return ctx.Err()
@@ -76,9 +78,10 @@ func TestAHandlersResultSteersTheMessage(t *testing.T) {
 			}
 			return nil
 		})
-		r.Send(p, "k", "ok", "error", "permanent", "backoff", "retry after", "postpone", "panic", "slow", "settles itself")
-		testkit.Equal(t, "dead letters", causes(r, 7), map[string]string{
-			"error": "failed after 1", "permanent": "wrapped: failed after 0", "backoff": "failed after 0", "retry after": "failed after 1",
+		r.Send(p, "k", "ok", "error", "permanent", "backoff", "retry after", "postpone", "panic", "nil pointer", "slow", "settles itself")
+		testkit.Equal(t, "dead letters", causes(r, 8), map[string]string{
+			"nil pointer": "a *strconv.NumError that panics when used: runtime error: invalid memory address or nil pointer dereference after 1",
+			"error":       "failed after 1", "permanent": "wrapped: failed after 0", "backoff": "failed after 0", "retry after": "failed after 1",
 			"postpone": "failed after 1", "panic": "panic: boom after 1", "slow": "context deadline exceeded after 1",
 		})
 		stop()

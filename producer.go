@@ -31,6 +31,7 @@ type Producer struct {
 	conn     *Connection
 	exchange string
 	timeout  time.Duration
+	confirms bool
 	socket   *socket.Socket
 	pipeline *pipeline.Pipeline
 	delays   delays
@@ -62,9 +63,9 @@ func NewProducer(conn *Connection, name string, opts ProducerOptions) (*Producer
 	if len(opts.Middleware) > 0 {
 		p.chain = chain(p.publishLast, opts.Middleware)
 	}
-	confirm := opts.Confirm.MustGet()
+	p.confirms = opts.Confirm.MustGet()
 	p.pipeline = pipeline.New(pipeline.Config{
-		Socket: p.socket, Confirm: confirm, Mandatory: confirm && !opts.AllowUnroutable,
+		Socket: p.socket, Confirm: p.confirms, Mandatory: p.confirms && !opts.AllowUnroutable,
 		MaxCount: opts.MaxInFlight, MaxBytes: opts.MaxInFlightBytes, Exchange: p.exchange, Setup: setUp.run,
 		Health: report.New(conn.log.With("producer", name), "pubsub: not publishing, retrying", "pubsub: publishing"),
 	})
@@ -82,6 +83,10 @@ func NewProducer(conn *Connection, name string, opts ProducerOptions) (*Producer
 
 // Name returns the name given to NewProducer.
 func (p *Producer) Name() string { return p.name }
+
+// Confirms reports whether nil from a publish means that the broker has the
+// message: see ProducerOptions.Confirm.
+func (p *Producer) Confirms() bool { return p.confirms }
 
 // Ready waits until the producer has a channel that no alarm blocks. If ctx ends
 // first, the error also carries the last cause.
@@ -143,7 +148,10 @@ func (p *Producer) Stats() ProducerStats {
 // closes. If ctx ends first, those fail with ErrClosed, and Shutdown returns an
 // error that says how many did.
 func (p *Producer) Shutdown(ctx context.Context) error {
-	err := wait.For(ctx, p.calls.Shut())
+	if p.pipeline.Status().Load().Closed {
+		return nil
+	}
+	err := cmp.Or(wait.For(ctx, p.calls.Shut()), ErrClosed) // another call may cut this one short
 	abandoned := p.pipeline.Close(ErrClosed)
 	leave(p.conn, p.conn.producers, p)
 	if abandoned == 0 {

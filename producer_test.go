@@ -274,6 +274,21 @@ func TestATimeoutSaysWhetherTheMessageWasSent(t *testing.T) {
 	r.Expect(c, "before", "after")
 }
 
+func TestMessagesThatAreNeverAnsweredDoNotWedgeTheProducer(t *testing.T) {
+	r := rig(t)
+	sink(r, pubsub.Queue{}, "#")
+	conn, proxy := r.Proxied()
+	p := r.Producer(conn, pubsub.ProducerOptions{Exchange: r.Topic(), MaxInFlight: 5})
+	r.Send(p, "k", "first")
+	proxy.Drop(pubsubtest.ToClient)
+	for range 3 { // each time, the window is free again, and so they are all written
+		for _, err := range results(t, p.PublishBatch(r.Within(300*ms), make([]pubsub.Message, 5))) {
+			hasOnlyFate(t, err, pubsub.ErrUnconfirmed)
+		}
+	}
+	testkit.Equal(t, "in flight", p.Stats().InFlight, 0)
+}
+
 func TestCallersWaitBeyondTheInFlightLimits(t *testing.T) {
 	for name, opts := range map[string]pubsub.ProducerOptions{"count": {MaxInFlight: 3}, "bytes": {MaxInFlightBytes: 3500}} {
 		t.Run(name, func(t *testing.T) {

@@ -166,17 +166,21 @@ func checkStrategy(strategy RetryStrategy) error {
 // the start. Later ones are declared when a message first gets that far.
 const preparedAttempts = 10
 
+// knownDelays returns the delays to prepare for. With any strategy they include
+// zero, which shows at the start whether a ladder may be declared.
 func knownDelays(strategy RetryStrategy) []time.Duration {
-	s, ok := strategy.(*schedule)
-	if !ok {
+	if strategy == nil {
 		return nil
 	}
-	if s.known != nil {
-		return s.known
+	delays := []time.Duration{0}
+	if s, ok := strategy.(*schedule); ok && s.known != nil {
+		delays = append(delays, s.known...)
+	} else if ok {
+		delays = append(delays, lo.FilterMap(lo.Range(preparedAttempts), func(attempts, _ int) (time.Duration, bool) {
+			return s.NextBackOff(nil, attempts)
+		})...)
 	}
-	return lo.Uniq(lo.FilterMap(lo.Range(preparedAttempts), func(attempts, _ int) (time.Duration, bool) {
-		return s.NextBackOff(nil, attempts)
-	}))
+	return lo.Uniq(delays)
 }
 
 func adaptStrategy(strategy RetryStrategy) intake.Strategy {

@@ -113,6 +113,9 @@ func (o *Outbox) NewRelay(publisher pubsub.Publisher, opts RelayOptions) (*Relay
 	if err == nil && publisher == nil {
 		err = errors.New("the publisher is nil")
 	}
+	if producer, ok := publisher.(*pubsub.Producer); ok && (producer == nil || !producer.Confirms()) {
+		err = errors.New("the producer is nil or has Confirm off, and a row may only be deleted once its message is confirmed")
+	}
 	if err != nil {
 		return nil, o.wrap("relay", err)
 	}

@@ -33,6 +33,7 @@ type Config struct {
 	Exclusive     bool
 	AutoAck       bool
 	AutoDelete    bool // cancelling the subscription would delete the queue
+	SingleActive  bool
 	Transactional bool
 
 	Store    *Store
@@ -232,6 +233,9 @@ func (in *Intake) subscribe() *session {
 		}
 		if in.open.Err() != nil {
 			return nil
+		}
+		if errors.Is(err, errHandOver) {
+			continue
 		}
 		// Unless the link is at fault, something may have been deleted.
 		if again = link.Alive(); !again || time.Since(born) >= wait.Stable {

@@ -1,6 +1,7 @@
 package intake
 
 import (
+	"errors"
 	"strconv"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -14,6 +15,11 @@ type subscription struct {
 	deliveries <-chan amqp.Delivery
 }
 
+// errHandOver ends a session on a single-active-consumer queue. A cancel would
+// activate the next consumer before the prefetched messages are back. Closing the
+// channel does both at once, and so keeps their order.
+var errHandOver = errors.New("handing over")
+
 // apply brings the channel to the desired state.
 func (s *session) apply(want State) error {
 	idle := want.Paused || want.resting
@@ -26,11 +32,14 @@ func (s *session) apply(want State) error {
 	}
 
 	if s.subscription != nil && (idle || fedOut || resized) {
+		if s.config.SingleActive && s.tracker.SealIfIdle() {
+			return errHandOver
+		}
 		if err := s.cancel(s.subscription); err != nil {
 			return err
 		}
 	}
-	if idle || fedOut {
+	if idle || fedOut || resized && s.config.SingleActive {
 		s.backlog = nil
 		s.tracker.Recall()
 		if err := s.writer.do(s.alive, func() error { return nil }); err != nil {
@@ -121,8 +130,8 @@ const burst = 16
 // on yet, and only a cancel waits for them. It runs in the writer's turn.
 func (s *session) barrier() error {
 	sub := s.subscription
-	if sub == nil {
-		if s.writer.unsynced <= burst {
+	if sub == nil || s.config.SingleActive { // see errHandOver
+		if s.writer.unsynced <= burst || s.config.Exclusive { // only classic queues are exclusive
 			return nil
 		}
 		sub = &subscription{tag: s.nextTag(), prefetch: 1}

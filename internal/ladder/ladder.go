@@ -35,8 +35,9 @@ type Ladder struct {
 	prefix    string
 	exchanges []string // the exit, then each decade's
 
-	turn      chan struct{} // held while declaring; guards the next four, and each part's declaredAt
+	turn      chan struct{} // held while declaring; guards this group, and each part's declaredAt
 	link      *socket.Link
+	used      bool
 	trust     time.Duration // for checks that are made now
 	limit     time.Duration
 	busyUntil time.Time
@@ -117,6 +118,7 @@ func (p Path) Ensure(ctx context.Context) error {
 	l := p.ladder
 	return l.socket.Do(ctx, func(link *socket.Link) error {
 		defer l.takeTurn(link)()
+		l.used = true
 		start := time.Now()
 		if start.Before(l.busyUntil) {
 			l.trust = min(max(2*l.trust, firstTrust), max(mostTrust, l.limit))
@@ -151,7 +153,8 @@ func (p Path) mend(link *socket.Link) error {
 
 // Foundation returns the step that belongs wherever the target is declared. It
 // ties the ladder to the target, since deleting a queue takes its bindings
-// along. The first time, it also declares the rungs for the given delays.
+// along. The first time, it also declares the paths for the given delays. With
+// none, it does nothing until the ladder has been used.
 func (l *Ladder) Foundation(delays []time.Duration) topology.Step {
 	return &foundation{ladder: l, delays: delays}
 }
@@ -164,6 +167,9 @@ type foundation struct {
 func (f *foundation) Apply(link *socket.Link) error {
 	l := f.ladder
 	defer l.takeTurn(link)()
+	if l.used = l.used || len(f.delays) > 0; !l.used {
+		return nil
+	}
 	if err := topology.Apply(context.Background(), link, l.declareExit()...); err != nil {
 		return err
 	}

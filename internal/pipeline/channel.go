@@ -15,7 +15,7 @@ import (
 type channel struct {
 	*amqp.Channel
 	link *socket.Link
-	// returns can hold the whole window: the driver drops a return that it cannot
+	// returns can hold all that is flying: the driver drops a return that it cannot
 	// hand over, and the message would then look confirmed.
 	returns chan amqp.Return
 	closed  chan *amqp.Error
@@ -84,7 +84,7 @@ func (p *Pipeline) open(ctx context.Context, link *socket.Link, missing bool) (*
 	ch := &channel{Channel: opened, link: link}
 	ch.closed = ch.NotifyClose(make(chan *amqp.Error, 1))
 	if p.config.Mandatory {
-		ch.returns = ch.NotifyReturn(make(chan amqp.Return, p.config.MaxCount))
+		ch.returns = ch.NotifyReturn(make(chan amqp.Return, p.config.MaxCount+maxOrphans))
 	}
 	p.mu.Lock()
 	p.channel = ch
@@ -127,5 +127,5 @@ func (p *Pipeline) recover(ch *channel, reason *amqp.Error) (explained bool) {
 // unfly takes an item off the flying list, to be queued again.
 func (p *Pipeline) unfly(it *Item) {
 	p.flying.Remove(&it.node)
-	it.stage, it.confirm, it.returned, it.routed = queued, nil, nil, false
+	it.stage, it.confirm, it.returned, it.routed, it.overtaken = queued, nil, nil, false, false
 }

@@ -53,7 +53,7 @@ func (p *Pipeline) settle(it *Item, done *results) bool {
 // number, and ids can repeat, so it is the oldest message that looks the same.
 func (p *Pipeline) match(r amqp.Return) {
 	var first *Item
-	var print uint64
+	var returned uint64
 	for it := range p.flying.All() {
 		if it.returned != nil || it.Msg.MessageId != r.MessageId || it.bodyLen != len(r.Body) ||
 			it.Key != r.RoutingKey || it.Exchange != r.Exchange {
@@ -65,10 +65,13 @@ func (p *Pipeline) match(r amqp.Return) {
 		if it.UniqueID {
 			break
 		}
-		if print == 0 {
-			print = fingerprint(r.Headers, r.Body)
+		if returned == 0 {
+			returned = fingerprint(&amqp.Publishing{
+				Headers: r.Headers, ContentType: r.ContentType, ContentEncoding: r.ContentEncoding, Priority: r.Priority,
+				CorrelationId: r.CorrelationId, ReplyTo: r.ReplyTo, Type: r.Type, AppId: r.AppId, Body: r.Body,
+			})
 		}
-		if it.fingerprint() == print {
+		if it.fingerprint() == returned {
 			first = it
 			break
 		}
@@ -82,13 +85,14 @@ var seed = maphash.MakeSeed()
 
 func (it *Item) fingerprint() uint64 {
 	if it.print == 0 {
-		it.print = fingerprint(it.Msg.Headers, it.Msg.Body)
+		it.print = fingerprint(&it.Msg)
 	}
 	return it.print
 }
 
-// fingerprint stands for a message's headers and body. It is never 0.
-func fingerprint(headers amqp.Table, body []byte) uint64 {
+// fingerprint stands for a message's content. It is never 0.
+func fingerprint(p *amqp.Publishing) uint64 {
+	headers := p.Headers
 	if _, has := headers["BCC"]; has { // the broker may have taken it out
 		headers = maps.Clone(headers)
 		delete(headers, "BCC")
@@ -96,6 +100,8 @@ func fingerprint(headers amqp.Table, body []byte) uint64 {
 	var h maphash.Hash
 	h.SetSeed(seed)
 	_, _ = h.Write(message.AppendCanonical(nil, headers))
-	_, _ = h.Write(body)
+	maphash.WriteComparable(&h, [...]string{p.ContentType, p.ContentEncoding, p.CorrelationId, p.ReplyTo, p.Type, p.AppId})
+	_ = h.WriteByte(p.Priority)
+	_, _ = h.Write(p.Body)
 	return h.Sum64() | 1
 }

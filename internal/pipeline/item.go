@@ -7,6 +7,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pubsub/pubsub/internal/list"
+	"github.com/pubsub/pubsub/internal/wait"
 )
 
 // Item is one message on its way. The submitter sets the exported fields, and
@@ -22,20 +23,22 @@ type Item struct {
 	Receiver      Receiver
 
 	// The pipeline's mu guards the rest.
-	node      list.Node[Item]
-	stage     stage
-	size      int
-	admitted  chan struct{}              // closed on leaving the waiting stage
-	confirm   *amqp.DeferredConfirmation // of the current write
-	returned  *amqp.Error                // the broker gave the current write back
-	bodyLen   int
-	print     uint64 // see fingerprint; 0 until needed
-	finished  bool   // has its result, though the broker may still owe an answer
-	written   bool   // has been handed to a socket at least once
-	uncertain bool   // an earlier write may have been stored
-	routed    bool   // Route.Ensure has just succeeded
-	repaired  bool   // has had its one second chance
-	suspect   bool   // was in flight when the broker closed the channel
+	node       list.Node[Item]
+	stage      stage
+	size       int
+	admitted   chan struct{}              // closed on leaving the waiting stage
+	confirm    *amqp.DeferredConfirmation // of the current write
+	returned   *amqp.Error                // the broker gave the current write back
+	orphanedAt time.Time
+	bodyLen    int
+	print      uint64 // see fingerprint; 0 until needed
+	finished   bool   // has its result, though the broker may still owe an answer
+	written    bool   // has been handed to a socket at least once
+	uncertain  bool   // an earlier write may have been stored
+	routed     bool   // Route.Ensure has just succeeded
+	repaired   bool   // has had its one second chance
+	overtaken  bool   // a later message was answered first
+	suspect    bool   // was in flight when the broker closed the channel
 }
 
 // Receiver gets an Item's one result. Finished must not block.
@@ -71,6 +74,16 @@ func (it *Item) expired(now time.Time) error {
 		return context.DeadlineExceeded
 	}
 	return nil
+}
+
+// context ends with the item's time, or with other.
+func (it *Item) context(other context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := wait.Either(it.Ctx, other)
+	if it.Deadline.IsZero() {
+		return ctx, cancel
+	}
+	ctx, stop := context.WithDeadline(ctx, it.Deadline)
+	return ctx, func() { stop(); cancel() }
 }
 
 // results are handed over after the pipeline's locks are released.

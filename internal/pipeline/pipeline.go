@@ -72,10 +72,12 @@ type Pipeline struct {
 	mu                      sync.Mutex // guards the rest, and every submitted Item
 	waiting, queued, flying list.List[Item]
 	channel                 *channel // nil while there is none
+	orphans                 orphans
 	stats                   Stats
 	sweeper                 *time.Timer
 	sweeping                bool
 	closed                  error // the cause, once closed
+	abandoned               int   // by closing
 }
 
 // New starts a Pipeline, which runs until Close.
@@ -157,6 +159,7 @@ func (p *Pipeline) Cancel(it *Item, cause error) {
 // were left unconfirmed or unsent.
 func (p *Pipeline) Close(cause error) (abandoned int) {
 	p.exclusively(func(done *results) {
+		defer func() { abandoned = p.abandoned }()
 		if p.closed != nil {
 			return
 		}
@@ -168,7 +171,7 @@ func (p *Pipeline) Close(cause error) (abandoned int) {
 		}
 		for _, r := range *done {
 			if errors.Is(r.err, cause) {
-				abandoned++
+				p.abandoned++
 			}
 		}
 	})
@@ -191,8 +194,16 @@ func (p *Pipeline) exclusively(fn func(*results)) {
 func (p *Pipeline) sweep() {
 	p.exclusively(func(done *results) {
 		now := time.Now()
+		var passed []*Item
 		for it := range p.flying.All() {
-			p.settle(it, done)
+			if !p.settle(it, done) {
+				passed = append(passed, it)
+				continue
+			}
+			for _, earlier := range passed {
+				earlier.overtaken = true
+			}
+			passed = passed[:0]
 		}
 		for _, items := range []*list.List[Item]{&p.flying, &p.queued} {
 			for it := range items.All() {
@@ -201,108 +212,9 @@ func (p *Pipeline) sweep() {
 				}
 			}
 		}
-		if p.sweeping = p.stats.Count > 0 && p.closed == nil; p.sweeping {
+		if p.sweeping = p.stats.Count+p.orphans.count > 0 && p.closed == nil; p.sweeping {
 			p.sweeper.Reset(sweepEvery)
 		}
-		if p.queued.Len() > 0 {
-			p.wake.Notify() // what held the writer back may have passed
-		}
+		p.wake.Notify() // what the writer is waiting for may have passed
 	})
-}
-
-// The methods below need mu.
-
-// hasRoom lets a message that is larger than the window go through alone.
-func (p *Pipeline) hasRoom(it *Item) bool {
-	return p.stats.Count == 0 || p.stats.Count < p.config.MaxCount && p.stats.Bytes+it.size <= p.config.MaxBytes
-}
-
-func (p *Pipeline) admit(it *Item) {
-	p.stats.Count++
-	p.stats.Bytes += it.size
-	it.stage = queued
-	if p.queued.PushBack(&it.node, it); p.queued.Len() == 1 {
-		p.wake.Notify()
-	}
-	switch {
-	case p.sweeper == nil:
-		p.sweeper = time.AfterFunc(sweepEvery, p.sweep)
-	case !p.sweeping:
-		p.sweeper.Reset(sweepEvery)
-	}
-	p.sweeping = true
-}
-
-// remove takes an item out of the pipeline, and lets in those that now fit.
-func (p *Pipeline) remove(it *Item) {
-	switch it.stage {
-	case outside:
-		return
-	case waiting:
-		p.waiting.Remove(&it.node)
-		close(it.admitted)
-	case queued:
-		p.queued.Remove(&it.node)
-	case flying:
-		p.flying.Remove(&it.node)
-	}
-	if it.stage != waiting {
-		p.stats.Count--
-		p.stats.Bytes -= it.size
-	}
-	it.stage, it.confirm = outside, nil
-	it.Msg.Body, it.Msg.Headers = nil, nil // a Confirmation can live long
-	for next := p.waiting.Front(); next != nil && p.closed == nil && p.hasRoom(next); next = p.waiting.Front() {
-		p.waiting.Remove(&next.node)
-		close(next.admitted)
-		p.admit(next)
-	}
-}
-
-// finish removes an item, and gives it its result if it has none.
-func (p *Pipeline) finish(it *Item, err error, done *results) {
-	p.remove(it)
-	it.resolve(err, done)
-}
-
-func (it *Item) resolve(err error, done *results) {
-	if !it.finished {
-		it.finished = true
-		*done = append(*done, result{it.Receiver, err})
-	}
-}
-
-// fail finishes an item with the broker's no. That is only the whole truth if
-// no earlier write of it can have been stored.
-func (p *Pipeline) fail(it *Item, err error, done *results) {
-	if it.uncertain {
-		err = fmt.Errorf("%w, and on resending: %w", errs.ErrUnconfirmed, err)
-	}
-	p.finish(it, err, done)
-}
-
-// abandon gives up on an item. It needs encoding too.
-func (p *Pipeline) abandon(it *Item, cause error, done *results) {
-	if it.stage == flying {
-		p.settle(it, done)
-	}
-	if it.finished {
-		return
-	}
-	fate := errs.ErrNotSent
-	if it.written {
-		fate = errs.ErrUnconfirmed
-	}
-	err := fmt.Errorf("%w: %w", fate, errs.WithCause(cause, p.Cause()))
-	if it.stage != flying {
-		p.finish(it, err, done)
-		return
-	}
-	// It keeps its place until the broker answers, so that a return meant for it
-	// is not blamed on another message.
-	if !it.UniqueID {
-		it.fingerprint()
-	}
-	it.Msg.Body, it.Msg.Headers = nil, nil
-	it.resolve(err, done)
 }

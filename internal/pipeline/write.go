@@ -25,6 +25,7 @@ type writer struct {
 	batch    []*Item
 	confirms []*amqp.DeferredConfirmation
 	done     results
+	retired  bool // the channel is being closed, and takes no more
 
 	refusedRoute Route
 	refusal      error
@@ -43,7 +44,7 @@ func (p *Pipeline) write(ctx context.Context, ch *channel) *amqp.Error {
 			runtime.Gosched()
 		}
 		// During an alarm nothing is written, so that what times out is known not to be sent.
-		if !ch.IsClosed() && !p.config.Socket.Status().Load().Blocked && w.send(ctx) {
+		if !w.retired && !ch.IsClosed() && !p.config.Socket.Status().Load().Blocked && w.send(ctx) {
 			continue
 		}
 		select {
@@ -67,14 +68,21 @@ func (p *Pipeline) write(ctx context.Context, ch *channel) *amqp.Error {
 // many, and a channel to wait on for the next.
 func (w *writer) collect() (settled int, oldest <-chan struct{}) {
 	w.mu.Lock()
-	for it := w.flying.Front(); it != nil; it = w.flying.Front() {
-		if !w.settle(it, &w.done) {
-			if it.confirm != nil && !w.ch.IsClosed() {
-				oldest = it.confirm.Done()
-			}
-			break
+	var next *Item
+	for it := range w.flying.All() {
+		if w.settle(it, &w.done) {
+			settled++
+			continue
 		}
-		settled++
+		// One that others have overtaken may never be answered.
+		if late := it.overtaken || it.finished; !late || next == nil {
+			if next = it; !late {
+				break
+			}
+		}
+	}
+	if next != nil && next.confirm != nil && !w.ch.IsClosed() {
+		oldest = next.confirm.Done()
 	}
 	if settled > 0 {
 		w.stats.LastConfirmed = time.Now()
@@ -95,8 +103,9 @@ func (w *writer) send(ctx context.Context) bool {
 		return unrouted != nil && w.route(ctx, unrouted)
 	}
 	err := w.ch.link.Batch(func() {
-		defer w.encoding.Unlock()
 		w.encode()
+		w.encoding.Unlock()
+		w.done.deliver() // before the network, which may not take the batch for a long time
 	})
 	if err == nil && !w.config.Confirm {
 		w.mu.Lock()
@@ -105,8 +114,8 @@ func (w *writer) send(ctx context.Context) bool {
 		}
 		w.stats.LastConfirmed = time.Now()
 		w.mu.Unlock()
+		w.done.deliver()
 	}
-	w.done.deliver()
 	complete := err == nil && len(w.confirms) == len(w.batch)
 	clear(w.batch)
 	clear(w.confirms)
@@ -123,6 +132,12 @@ func (w *writer) take() (unrouted *Item) {
 		return nil
 	}
 	now, bytes, frameSize := time.Now(), 0, w.ch.link.FrameSize()
+	if hold, replace := w.orphans.burden(w.flying.Front(), now); hold {
+		if replace {
+			w.retire()
+		}
+		return nil
+	}
 	for it := w.queued.Front(); it != nil && bytes < socket.BatchBytes; it = w.queued.Front() {
 		if err := it.expired(now); err != nil {
 			w.abandon(it, err, &w.done)
@@ -135,7 +150,7 @@ func (w *writer) take() (unrouted *Item) {
 		if it.Route != nil && !it.routed && !it.Route.Ready() {
 			return it
 		}
-		if w.config.Confirm && !w.ch.trust.admits(it, w.flying.Len() == 0, now) {
+		if w.config.Confirm && !w.ch.trust.admits(it, w.flying.Len() == w.orphans.count, now) {
 			break
 		}
 		w.queued.Remove(&it.node)
@@ -162,7 +177,7 @@ func (w *writer) encode() {
 	defer w.mu.Unlock()
 	if failure != nil && !errors.Is(failure, amqp.ErrClosed) {
 		w.batch[len(w.confirms)].written = true // any part of it may have gone out
-		go w.ch.Close()                         //nolint:errcheck // it is probably closing anyway
+		w.retire()
 	}
 	for i, confirm := range w.confirms {
 		it := w.batch[i]
@@ -173,16 +188,25 @@ func (w *writer) encode() {
 	}
 }
 
+// retire closes the channel. What is in flight is resent on the next.
+func (w *writer) retire() {
+	w.retired = true
+	go w.ch.Close() //nolint:errcheck // it ends at the latest with the link
+}
+
 // route prepares the topology for one message, and reports whether to go on.
 func (w *writer) route(ctx context.Context, it *Item) bool {
 	err := w.refusal
 	if it.Route != w.refusedRoute || time.Since(w.refusedAt) > refusalMemory {
-		if err = it.Route.Ensure(ctx); err != nil {
+		// The messages behind this one wait no longer than it does.
+		bounded, cancel := it.context(ctx)
+		defer cancel()
+		if err = it.Route.Ensure(bounded); bounded.Err() != nil {
+			return ctx.Err() == nil // take finds that it has expired
+		}
+		if err != nil {
 			w.refusedRoute, w.refusal, w.refusedAt = it.Route, err, time.Now()
 		}
-	}
-	if ctx.Err() != nil {
-		return false
 	}
 	w.mu.Lock()
 	switch {

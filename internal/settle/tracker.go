@@ -182,6 +182,17 @@ func (t *Tracker[T]) Seal() <-chan struct{} {
 	return t.idle
 }
 
+// SealIfIdle seals the tracker if no delivery is handed out or claimed.
+func (t *Tracker[T]) SealIfIdle() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	idle := t.handed+t.claimed == 0
+	if idle {
+		t.seal()
+	}
+	return idle
+}
+
 // Revoke seals the tracker and makes the deliveries that are handed out stale.
 // It returns those. Claims can still be finished.
 func (t *Tracker[T]) Revoke() []*T {

@@ -49,7 +49,7 @@ func newLink(driver *amqp.Connection, w *wire, addr string) *Link {
 func (l *Link) Context() context.Context { return l.ctx }
 
 // Alive reports whether the link still works, as far as is known.
-func (l *Link) Alive() bool { return l.ctx.Err() == nil && !l.driver.IsClosed() }
+func (l *Link) Alive() bool { return !l.wire.failed.Load() && !l.driver.IsClosed() }
 
 // Addr returns the node's host and port.
 func (l *Link) Addr() string { return l.addr }

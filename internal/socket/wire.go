@@ -28,6 +28,7 @@ type wire struct {
 	conn    net.Conn // TLS, if there is any
 	raw     net.Conn // closing it frees whatever is stuck
 	reader  *bufio.Reader
+	failed  atomic.Bool
 	silence atomic.Int64 // the longest wait for a byte, as a Duration; 0 is no limit
 
 	mu          sync.Mutex // guards the rest
@@ -137,6 +138,7 @@ func (w *wire) Close() error {
 }
 
 func (w *wire) fail(err error, network bool) {
+	w.failed.Store(true)
 	w.mu.Lock()
 	if w.err == nil {
 		w.err, w.networkDown = err, network

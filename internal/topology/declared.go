@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 
 	"github.com/pubsub/pubsub/internal/socket"
 )
@@ -41,6 +42,10 @@ func newDeclared(k *Keeper, log *slog.Logger) *declared {
 func (d *declared) apply(ctx context.Context, link *socket.Link) error {
 	var failures []error
 	for _, step := range d.steps {
+		// A consumer on this connection knows better which bindings it still wants.
+		if layout, ok := step.(Layout); ok && slices.ContainsFunc(d.plan.keeper.all(), func(p *plan) bool { return p.queue == layout.Queue.Name }) {
+			continue
+		}
 		if err := Apply(ctx, link, step); err != nil {
 			failures = append(failures, err)
 			if !link.Alive() {

@@ -1,12 +1,14 @@
 package topology
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/pubsub/pubsub/internal/errs"
 	"github.com/pubsub/pubsub/internal/socket"
 )
 
@@ -36,28 +38,39 @@ func (l Layout) inlet(queue string) *inlet {
 	return &inlet{queue: queue, delay: l.Defer, deferable: l.Lasting}
 }
 
-// each runs the steps for each binding, several bindings at a time. It returns
-// the bindings that went through, and goes on after a refusal.
-func each(ctx context.Context, link *socket.Link, bindings []Binding, steps func(Binding) []Step) (done []Binding, err error) {
+// progress is how far a change of bindings got.
+type progress struct {
+	done    []Binding
+	touched []Binding // done, or cut off by a lost link
+}
+
+// each runs the steps for each binding, several bindings at a time. It goes on
+// after a refusal, and starts no further binding once ctx has ended.
+func each(ctx context.Context, link *socket.Link, bindings []Binding, steps func(Binding) []Step) (progress, error) {
 	var (
 		next     atomic.Int64
-		mu       sync.Mutex // guards done and failures
+		mu       sync.Mutex // guards p and failures
+		p        progress
 		failures []error
 		workers  sync.WaitGroup
 	)
 	work := func() {
-		for i := next.Add(1) - 1; i < int64(len(bindings)); i = next.Add(1) - 1 {
-			err := Apply(ctx, link, steps(bindings[i])...)
+		for ctx.Err() == nil && link.Alive() {
+			i := next.Add(1) - 1
+			if i >= int64(len(bindings)) {
+				return
+			}
+			err := Apply(context.WithoutCancel(ctx), link, steps(bindings[i])...)
 			mu.Lock()
 			if err == nil {
-				done = append(done, bindings[i])
+				p.done = append(p.done, bindings[i])
 			} else {
 				failures = append(failures, err)
 			}
-			mu.Unlock()
-			if err != nil && (ctx.Err() != nil || !link.Alive()) {
-				return
+			if !errs.IsRefusal(err) {
+				p.touched = append(p.touched, bindings[i])
 			}
+			mu.Unlock()
 		}
 	}
 	for range min(binders, len(bindings)) - 1 {
@@ -65,5 +78,8 @@ func each(ctx context.Context, link *socket.Link, bindings []Binding, steps func
 	}
 	work()
 	workers.Wait()
-	return done, firstOf(failures)
+	if len(failures) == 0 && len(p.done) < len(bindings) {
+		return p, cmp.Or(ctx.Err(), errLinkLost)
+	}
+	return p, firstOf(failures)
 }

@@ -15,7 +15,8 @@ type plan struct {
 	keeper *Keeper
 	apply  func(context.Context, *socket.Link) error
 	health *report.Condition
-	audit  bool // the keeper also applies it now and then
+	queue  string // that it is the layout of, if any
+	audit  bool   // the keeper also applies it now and then
 
 	ctx  context.Context // ends when the owner no longer wants it
 	drop context.CancelFunc

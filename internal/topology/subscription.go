@@ -42,7 +42,7 @@ func (k *Keeper) Subscribe(layout Layout, link *socket.Link, log *slog.Logger) (
 		_ = k.AwaitDeclared(ctx, link) // if it matters here, it fails below
 		return s.apply(ctx, link)
 	})
-	s.plan.audit = true
+	s.plan.audit, s.plan.queue = true, layout.Queue.Name
 	if link != nil {
 		if err := s.plan.ensure(k.ctx, link); errs.IsRefusal(err) {
 			s.Close()
@@ -137,7 +137,7 @@ func (s *Subscription) apply(ctx context.Context, link *socket.Link) error {
 	_, bindErr := each(ctx, link, s.bindings.list(), in.bind)
 	try(in.after()...)
 	gone, unbindErr := each(ctx, link, s.bindings.leftovers(), in.unbind)
-	s.bindings.gone(gone)
+	s.bindings.gone(gone.done)
 	if err := firstOf(lo.Compact(append(failures, bindErr, unbindErr))); err != nil {
 		return err
 	}
@@ -195,8 +195,7 @@ func (s *Subscription) Set(ctx context.Context, bindings []Binding) error {
 func (s *Subscription) change(ctx context.Context, diff func() (add, remove []Binding)) error {
 	return s.plan.change(ctx, func() change {
 		add, remove := diff()
-		var added, removed []Binding // known to be done
-		var unsure bool              // the rest may be, too
+		var added, removed progress
 		var in *inlet
 		return change{
 			apply: func(ctx context.Context, link *socket.Link) (err error) {
@@ -209,18 +208,12 @@ func (s *Subscription) change(ctx context.Context, diff func() (add, remove []Bi
 				if added, err = each(ctx, link, add, in.bind); err == nil {
 					removed, err = each(ctx, link, remove, in.unbind)
 				}
-				unsure = err != nil && !errs.IsRefusal(err)
 				return err
 			},
-			undo: func(link *socket.Link) error {
-				if unsure {
-					return s.undo(link, in, add, remove)
-				}
-				return s.undo(link, in, added, removed)
-			},
+			undo: func(link *socket.Link) error { return s.undo(link, in, added.touched, removed.touched) },
 			commit: func() {
 				s.bindings.commit(add, remove)
-				s.bindings.gone(removed)
+				s.bindings.gone(removed.done)
 			},
 		}
 	})
@@ -239,6 +232,6 @@ func (s *Subscription) undo(link *socket.Link, in *inlet, added, removed []Bindi
 	s.bindings.commit(nil, added) // remembered until they are really gone
 	_, bindErr := each(s.plan.ctx, link, lo.Filter(removed, wanted), in.bind)
 	gone, unbindErr := each(s.plan.ctx, link, added, in.unbind)
-	s.bindings.gone(gone)
+	s.bindings.gone(gone.done)
 	return errors.Join(bindErr, unbindErr)
 }
