@@ -6,6 +6,7 @@ import (
 	"flag"
 	"io"
 	"math"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -135,7 +136,7 @@ func parse(args []string) (*call, error) {
 	if wantsHelp || len(args) == 0 {
 		return c, flag.ErrHelp
 	}
-	if slices.ContainsFunc(words, isURI) {
+	if slices.ContainsFunc(append([]string{c.queue, c.exchange.OrEmpty(), c.routingKey.OrEmpty()}, words...), misplacedURI.MatchString) {
 		return c, usageError("the broker's address goes after --uri, or into PUBSUB_URI")
 	}
 	if err = cmp.Or(err, failure, c.takeArgument(words)); err != nil {
@@ -149,17 +150,16 @@ func parse(args []string) (*call, error) {
 	return c, err
 }
 
-func isURI(word string) bool {
-	word = strings.ToLower(word)
-	return strings.Contains(word, "amqp://") || strings.Contains(word, "amqps://")
-}
+// misplacedURI finds the broker's address, and all that follows it, where it does
+// not belong and an error would repeat it.
+var misplacedURI = regexp.MustCompile(`(?is)amqps?://.*`)
 
 // splitWords parses the flags, and returns the words between them.
 func splitWords(flags *flag.FlagSet, args []string) (words []string, err error) {
 	for len(args) > 0 {
 		if err := flags.Parse(args); err != nil {
 			text := strings.NewReplacer("flag provided but not defined: -", "unknown flag --", "flag needs an argument: -", "a value is missing for --")
-			return words, usageError("%s", text.Replace(err.Error()))
+			return words, usageError("%s", text.Replace(misplacedURI.ReplaceAllString(err.Error(), "(a URI)")))
 		}
 		rest := flags.Args()
 		if read := len(args) - len(rest); len(rest) == 0 || read > 0 && args[read-1] == "--" {

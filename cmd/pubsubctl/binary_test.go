@@ -161,7 +161,7 @@ func TestBinary(t *testing.T) {
 			r.fails(exitUsage, "percent-encode", "status", r.Queue, "--uri", strings.Replace(wrong, "2@", "2/%@", 1)),
 			r.fails(exitUsage, "--uri", "status", wrong),
 			r.fails(exitUsage, "unknown flag --url", "status", r.Queue, "--url="+wrong),
-			r.fails(exitUsage, "json", "status", r.Queue, "--json="+wrong),
+			r.fails(exitUsage, "boolean", "status", r.Queue, "--json="+wrong),
 		)
 		if strings.Contains(all, "hunter2") {
 			t.Errorf("the password shows:\n%s", all)

@@ -92,7 +92,7 @@ func purge(ctx context.Context, a *app, c *call) error {
 		if c.dryRun || found.Selected == 0 || err != nil {
 			return a.conclude(c, found, err, "Would purge %s from %s.", found.Selected)
 		}
-		if err := a.confirm(ctx, fmt.Sprintf("Delete %s of %s for good?", share(found.Selected, found.Total), c.argument)); err != nil {
+		if err := a.confirm(ctx, fmt.Sprintf("Delete %s from %s for good?", share(found.Selected, found.Total), c.argument)); err != nil {
 			return err
 		}
 		opts.Limit = found.Selected // later arrivals were not agreed to

@@ -24,8 +24,8 @@ const selectionFlags = "id cause key older-than newer-than limit "
 var commands = []command{
 	{
 		name: "status", argument: "QUEUE", summary: "count ready, deferred, retrying and dead messages",
-		about: `Counts a queue's consumers, and its messages that are ready, deferred, waiting to
-retry and dead. Messages that a consumer holds are not counted.`,
+		about: `Counts a queue's consumers, and its messages that are ready, deferred, waiting
+to retry and dead. Messages that a consumer holds are not counted.`,
 		examples: `pubsubctl status orders
 pubsubctl status orders --json | jq .dead`,
 		flags: "json", run: status,
@@ -66,9 +66,9 @@ pubsubctl dead purge orders --older-than 30d --yes`,
 	},
 	{
 		name: "publish", argument: "[FILE]", summary: "publish JSON Lines",
-		about: `Publishes JSON Lines from FILE or standard input, with confirms. An exported dead
-letter goes back to its own queue alone; any other line goes to its exchange and
-routing_key. A bad line is reported by its number, and the rest are published.`,
+		about: `Publishes JSON Lines from FILE or standard input, with confirms. An exported
+dead letter goes back to its own queue alone; any other line, to its exchange
+and routing_key. A bad line is reported by its number; the rest are published.`,
 		examples: `pubsubctl publish orders.jsonl --dry-run
 pubsubctl publish orders.jsonl --queue orders.staging
 echo '{"routing_key":"orders","body":"hello"}' | pubsubctl publish`,

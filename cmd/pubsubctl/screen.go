@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"io"
-	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -29,9 +28,6 @@ type screen struct {
 	drawn int        // the length of the progress line
 }
 
-// credentials finds a password in a URI that was typed where it does not belong.
-var credentials = regexp.MustCompile(`(?i)(amqps?://[^:/\s]*):.*@`)
-
 // say prints one line.
 func (s *screen) say(format string, args ...any) { s.write(fmt.Sprintf(format, args...), "\n") }
 
@@ -39,7 +35,7 @@ func (s *screen) write(text, end string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.erase()
-	fmt.Fprint(s.w, safe(credentials.ReplaceAllString(text, "$1@")), end)
+	fmt.Fprint(s.w, safe(text), end)
 }
 
 // progress shows how far work has got. A total of 0 is unknown.
