@@ -14,8 +14,8 @@ import (
 
 func BenchmarkWaitingRetries(b *testing.B) {
 	atBothSizes(b, "retries", 20_000, func(r *testkit.Rig, n int) figures {
-		// Long enough for the last to be waiting before the first is due.
-		delay := lo.Ternary(n > 20_000, 50*time.Second, 9*time.Second)
+		// Long enough for the last to be waiting before the first is due. If it is not, the benchmark fails.
+		delay := lo.Ternary(n > 20_000, 50*time.Second, 30*time.Second)
 		w := reject(r, n, delay)
 		w.awaitAllWaiting()
 		took := time.Since(w.due[0].Add(-delay))

@@ -12,15 +12,22 @@ import (
 	"github.com/pubsub/pubsub/internal/testkit"
 	"github.com/pubsub/pubsub/pubsubtest"
 	"github.com/pubsub/pubsub/test/chaos/ledger"
+	"github.com/pubsub/pubsub/test/chaos/load"
 )
 
-// Each run needs the whole node, so these tests take turns on it.
 func TestMain(m *testing.M) {
 	serveIfChild()
-	pubsubtest.Main(m)
+	m.Run()
 }
 
-func runShort(t *testing.T, s settings) ledger.Report {
+// Each run needs the whole node, so they take turns on it.
+func TestChaos(t *testing.T) {
+	broker := pubsubtest.NewBroker(t, load.BrokerOptions(2*time.Second))
+	t.Run("nothing is lost through every kind of fault", func(t *testing.T) { nothingIsLost(t, broker) })
+	t.Run("the checker catches the losses of a producer without confirms", func(t *testing.T) { lossesAreCaught(t, broker) })
+}
+
+func runShort(t *testing.T, broker *pubsubtest.Broker, s settings) ledger.Report {
 	t.Helper()
 	s.seed, s.rate, s.slack, s.dir, s.out = 1, 1000, 2*time.Second, t.TempDir(), t.Output()
 	t.Cleanup(func() {
@@ -28,15 +35,15 @@ func runShort(t *testing.T, s settings) ledger.Report {
 			t.Logf("the clients' log ends:\n%s", log[max(0, len(log)-16<<10):])
 		}
 	})
-	report, err := run(t.Context(), pubsubtest.SharedBroker(t), s)
+	report, err := run(t.Context(), broker, s)
 	if err != nil {
 		t.Fatal(err)
 	}
 	return report
 }
 
-func TestNothingIsLostThroughEveryKindOfFault(t *testing.T) {
-	report := runShort(t, settings{deck: fullDeck(), faults: len(kinds), messages: 2000, confirm: true, patience: 200 * time.Second})
+func nothingIsLost(t *testing.T, broker *pubsubtest.Broker) {
+	report := runShort(t, broker, settings{deck: fullDeck(), faults: len(kinds), messages: 2000, confirm: true, patience: testkit.Patience})
 	if len(report.Violations) > 0 {
 		t.Error("the promise was broken")
 	}
@@ -47,7 +54,7 @@ func TestNothingIsLostThroughEveryKindOfFault(t *testing.T) {
 	}
 }
 
-func TestCheckerCatchesTheLossesOfAProducerWithoutConfirms(t *testing.T) {
+func lossesAreCaught(t *testing.T, broker *pubsubtest.Broker) {
 	// Every message written during the drop is lost, so this does not rest on chance.
 	lose := fault{name: cut.name, inject: func(s *stage, _ context.Context) error {
 		defer s.proxy.Cut()
@@ -56,7 +63,7 @@ func TestCheckerCatchesTheLossesOfAProducerWithoutConfirms(t *testing.T) {
 		testkit.Eventually(t, "publishes into the void", func() bool { return s.producers.Confirmed() > before+300 })
 		return nil
 	}}
-	report := runShort(t, settings{deck: []fault{lose}, faults: 1})
+	report := runShort(t, broker, settings{deck: []fault{lose}, faults: 1})
 	if len(report.Violations[ledger.Lost]) == 0 {
 		t.Error("no loss was found")
 	}

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/pubsub/pubsub/pubsubtest"
+	"github.com/pubsub/pubsub/test/chaos/load"
 )
 
 func main() {
@@ -27,22 +28,23 @@ func main() {
 	flag.IntVar(&s.rate, "rate", 5000, "most messages a second")
 	flag.BoolVar(&s.confirm, "confirm", true, "publish with confirms; false loses messages, to show that the checker notices")
 	flag.DurationVar(&s.slack, "slack", 500*time.Millisecond, "how long after its deadline a call may return")
-	flag.DurationVar(&s.patience, "patience", 200*time.Second, "how long to wait for missing messages once the queues are empty")
+	repeatMove := flag.Duration("repeat-move", 3*time.Second, "when the broker repeats a failed move out of a waiting queue; as shipped, 3m")
 	flag.Parse()
+	s.patience = *repeatMove + time.Minute
 	if s.rate < 1 || flag.NArg() > 0 {
 		fmt.Fprintln(os.Stderr, "chaos: -rate must be at least 1, and there are no arguments other than flags")
 		os.Exit(2)
 	}
-	if err := runAlone(s); err != nil {
+	if err := runAlone(s, load.BrokerOptions(*repeatMove)); err != nil {
 		fmt.Fprintln(os.Stderr, "chaos:", err)
 		os.Exit(1)
 	}
 }
 
-func runAlone(s settings) error {
+func runAlone(s settings, opts pubsubtest.BrokerOptions) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	broker, err := pubsubtest.StartBroker(ctx, pubsubtest.BrokerOptions{})
+	broker, err := pubsubtest.StartBroker(ctx, opts)
 	if err != nil {
 		return err
 	}

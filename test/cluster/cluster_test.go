@@ -29,7 +29,7 @@ type traffic struct {
 
 // One test, because a cluster is dear and each step needs all of it.
 func TestNothingIsLostAsNodesComeAndGo(t *testing.T) {
-	cluster := pubsubtest.NewCluster(t, 3, pubsubtest.BrokerOptions{})
+	cluster := pubsubtest.NewCluster(t, 3, load.BrokerOptions(2*time.Second))
 	first, last := cluster.Nodes[0], cluster.Nodes[2]
 	r := testkit.On(t, last)
 	tr := &traffic{cluster: cluster, config: load.Config{URIs: []string{last.URI()}, Dir: t.TempDir(), Seed: 1, Lanes: load.QuorumLanes()}}
@@ -51,7 +51,7 @@ func TestNothingIsLostAsNodesComeAndGo(t *testing.T) {
 		r.Must(first.Kill())
 		tr.awaitFlow(r)
 		delaysStillArrive()
-		r.Must(first.Start(r.Ctx()))
+		r.Must(first.Start(t.Context()))
 	})
 	step("the leader is killed", func(r *testkit.Rig) {
 		tr.awaitFlow(r)
@@ -60,18 +60,18 @@ func TestNothingIsLostAsNodesComeAndGo(t *testing.T) {
 		leader := cluster.Node(info.Leader)
 		r.Must(leader.Kill())
 		tr.awaitFlow(r)
-		r.Must(leader.Start(r.Ctx()))
+		r.Must(leader.Start(t.Context()))
 	})
 	step("all nodes restart in turn", func(r *testkit.Rig) {
 		for _, node := range cluster.Nodes {
 			tr.awaitFlow(r)
-			r.Must(node.Restart(r.Ctx()))
+			r.Must(node.Restart(t.Context()))
 		}
 		tr.awaitFlow(r)
 	})
 
 	r.Must(stop())
-	report, err := load.Audit(t.Context(), tr.config, last, 2*time.Second, 200*time.Second)
+	report, err := load.Audit(t.Context(), tr.config, last, 2*time.Second, testkit.Patience)
 	r.Must(err)
 	t.Logf("\n%s", report)
 	testkit.Equal(t, "kinds of violation", len(report.Violations), 0)

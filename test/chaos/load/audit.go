@@ -11,11 +11,19 @@ import (
 	"github.com/pubsub/pubsub/test/chaos/ledger"
 )
 
+// BrokerOptions sets how long the broker waits before it repeats a failed move out of a waiting queue. As shipped that
+// is three minutes, and a restart often causes such a failure: a waiting queue can be up before its target.
+func BrokerOptions(repeatMove time.Duration) pubsubtest.BrokerOptions {
+	return pubsubtest.BrokerOptions{
+		AdvancedConfig: fmt.Sprintf("[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, %d}]}].", repeatMove.Milliseconds()),
+	}
+}
+
 // Audit waits for the consumers to empty the queues, collects the dead letters, and has the ledger checked. The
 // producers must have stopped.
 //
-// A message on its way from one queue to the next is counted in neither, and the broker repeats a failed move only
-// after three minutes. So Audit goes on looking for missing messages until patience has run out.
+// A message on its way from one queue to the next is counted in neither, so Audit goes on looking for missing
+// messages until patience has run out.
 func Audit(ctx context.Context, config Config, node *pubsubtest.Broker, slack, patience time.Duration) (ledger.Report, error) {
 	var dead []string
 	for _, lane := range config.Lanes {
