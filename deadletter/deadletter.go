@@ -118,7 +118,7 @@ func (purger) finish(*scan) error { return nil }
 
 func (o Options) check() error {
 	if o.Limit < 0 || o.Filter.OlderThan < 0 || o.Filter.NewerThan < 0 {
-		return errors.New("Limit, OlderThan and NewerThan cannot be negative")
+		return errors.New("options Limit, OlderThan and NewerThan cannot be negative")
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/pubsub/pubsub"
@@ -59,6 +60,7 @@ func parseLine(text []byte) (l line, err error) {
 	decoder.DisallowUnknownFields()
 	err = decoder.Decode(&l)
 	mismatch, isMismatch := errors.AsType[*json.UnmarshalTypeError](err)
+	badTime, isBadTime := errors.AsType[*time.ParseError](err)
 	switch {
 	case l.Version > FormatVersion || l.Version < 0:
 		return l, fmt.Errorf("the format's version is %d, and this program reads version %d", l.Version, FormatVersion)
@@ -66,6 +68,8 @@ func parseLine(text []byte) (l line, err error) {
 		return l, errors.New("the JSON object does not end on this line: the file is cut short, or indented (jq -c mends that)")
 	case isMismatch:
 		return l, fmt.Errorf("field %q cannot be this %s", strings.TrimPrefix(mismatch.Field, "Record."), mismatch.Value)
+	case isBadTime:
+		return l, fmt.Errorf("%q is not a time: write it as 2026-01-02T15:04:05Z, or as Unix seconds", badTime.Value)
 	case err != nil:
 		return l, errors.New(strings.TrimPrefix(err.Error(), "json: "))
 	case decoder.InputOffset() < int64(len(text)):

@@ -107,7 +107,7 @@ func (im *importer) open(ctx context.Context, conn *pubsub.Connection) error {
 	case err != nil:
 		return err
 	case o.Queue != "" && o.Reroute:
-		return errors.New("Queue excludes Reroute, Exchange and RoutingKey")
+		return errors.New("option Queue excludes Reroute, Exchange and RoutingKey")
 	case o.DryRun:
 		return nil
 	case conn == nil:

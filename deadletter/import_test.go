@@ -77,6 +77,7 @@ func TestImportReportsEachBadLineAndPublishesTheRest(t *testing.T) {
 		{`{} {}`, "more follows"},
 		{"{\"body\":\"\xe9\"}", "not UTF-8"},
 		{`{"version":2,"new":1}`, "version is 2"},
+		{`{"timestamp":"yesterday"}`, "is not a time"},
 		{`{"priority":300}`, `"priority"`},
 		{`{"body":{"a":1}}`, "must be a JSON string"},
 		{`{"body":"x"}`, "no destination"},

@@ -33,7 +33,7 @@ func Replay(ctx context.Context, conn *pubsub.Connection, queue string, opts Rep
 		return Result{}, wrap(queue, err)
 	}
 	if opts.Rate < 0 || math.IsNaN(opts.Rate) {
-		return Result{}, wrap(queue, errors.New("Rate must be a positive number, or 0"))
+		return Result{}, wrap(queue, errors.New("option Rate must be a positive number, or 0"))
 	}
 	if _, err := inspect(ctx, conn, queue); err != nil {
 		return Result{}, wrap(queue, err)

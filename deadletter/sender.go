@@ -82,7 +82,7 @@ func (s *sender[T]) send(ctx context.Context, about T, exchange, key string, msg
 
 // revive sends a message to one queue, whose consumers see it as the original.
 func (s *sender[T]) revive(ctx context.Context, about T, queue string, l *Letter) {
-	s.send(ctx, about, amqp.DefaultExchange, queue, envelope.RevivedMessage(l.Exchange, l.RoutingKey, l.Publishing, queue, s.frameSize))
+	s.send(ctx, about, amqp.DefaultExchange, queue, envelope.Revived(l.Exchange, l.RoutingKey, l.Publishing, queue, s.frameSize))
 }
 
 // skip gives a message that is not sent its turn among the results.

@@ -43,7 +43,6 @@ func isSpentOrDead(name string) bool { return isSpent(name) || strings.HasPrefix
 func Dead(original *amqp.Delivery, fate Fate, frameSize int) amqp.Publishing {
 	d := newDraft(message.FromDelivery(original), isSpentOrDead, isKeptOnRetry)
 	d.keepUserID()
-	d.DeliveryMode = amqp.Persistent
 	limit := frameSize - deadOverhead - len(fate.Queue) - len(original.Exchange) - len(original.RoutingKey)
 	room := limit - d.frameSize(dead)
 	if room < leastCause {
@@ -108,12 +107,7 @@ func Open(d *amqp.Delivery, queue string) Fate {
 
 // Revived returns the copy of an opened dead letter that goes back to queue by
 // the default exchange. Consumers see it as the original, with no attempts.
-func Revived(original *amqp.Delivery, queue string, frameSize int) amqp.Publishing {
-	return RevivedMessage(original.Exchange, original.RoutingKey, message.FromDelivery(original), queue, frameSize)
-}
-
-// RevivedMessage is Revived for an original that is not a delivery.
-func RevivedMessage(exchange, key string, original amqp.Publishing, queue string, frameSize int) amqp.Publishing {
+func Revived(exchange, key string, original amqp.Publishing, queue string, frameSize int) amqp.Publishing {
 	d := newDraft(original, isSpentOrDead, isKeptOnRetry)
 	d.keepUserID()
 	// In its own queue, the message's expiry means what it was meant to.

@@ -61,11 +61,6 @@ func Decades(kind Kind, target string) []Decade {
 	})
 }
 
-// RungNames returns the name of every queue that a ladder can have.
-func RungNames(kind Kind, target string) []string {
-	return lo.FlatMap(Decades(kind, target), func(d Decade, _ int) []string { return d.Rungs })
-}
-
 // IsExchange reports whether name is that of an exchange in some ladder.
 func IsExchange(name string) bool {
 	dot := strings.LastIndexByte(name, '.')
