@@ -51,6 +51,9 @@ linters:
         - name: var-declaration
         - name: var-naming
   exclusions:
+    rules:
+      - linters: [staticcheck]
+        text: "ST1005: error strings should not be capitalized" # they start with the name of the field at fault
     presets:
       - std-error-handling # unchecked Close, Flush, os.Remove and printing
 

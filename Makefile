@@ -12,11 +12,11 @@ each = @failed=; for m in $(MODULES); do echo "== $$m"; (cd $$m && $(1)) || fail
 # The packages of the current module whose tests use a broker.
 broker_packages = go list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | awk '/\/pubsubtest/ {print $$1}'
 
-.PHONY: help setup test test-3.10 lint vet demo chaos bounds recovery
+.PHONY: help setup test test-3.10 lint vet demo example check-install fuzz chaos bounds recovery bench bench-wide
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: ## Install the servers that are missing; ONLY="rabbitmq redis" picks some
 	@scripts/setup.sh $(ONLY)
@@ -28,7 +28,7 @@ test: ## Set up, then run every module's tests; TESTFLAGS adds flags for go test
 test-3.10: export PUBSUB_RABBITMQ_HOME = $(CURDIR)/.tools/rabbitmq-$(OLD_RABBITMQ)
 test-3.10: export PUBSUB_TEST_URI =
 test-3.10: ## Run the tests that use a broker on RabbitMQ 3.10
-	@scripts/setup.sh rabbitmq-$(OLD_RABBITMQ) redis postgres mariadb
+	@scripts/setup.sh rabbitmq-$(OLD_RABBITMQ) redis postgres mariadb node
 	$(call each,packages=$$($(broker_packages)) && { [ -z "$$packages" ] || $(GO_TEST) $$packages; })
 
 lint: export PATH := $(CURDIR)/.tools/golangci-lint/bin:$(PATH)
@@ -45,6 +45,24 @@ demo: ## Watch messages survive a broker crash; PUBSUB_TEST_URI names a broker o
 	@cd examples && go build -o ../.tools/demo ./demo
 	@exec .tools/demo
 
+example: ## Run examples/NAME, on a throwaway broker unless PUBSUB_URI names one; NAME=retry-lazy
+	@[ -f "examples/$(NAME)/main.go" ] || { echo "NAME must be one of:" $(notdir $(patsubst %/main.go,%,$(wildcard examples/*/main.go))) >&2; exit 2; }
+	@[ -n "$$PUBSUB_URI$$PUBSUB_TEST_URI" ] || scripts/setup.sh rabbitmq
+	@$(if $(filter outbox,$(NAME)),[ -n "$$DATABASE_URL" ] || scripts/setup.sh postgres)
+	@cd examples && go build -o ../.tools/withservers ./internal/withservers && go build -o ../.tools/example ./$(NAME)
+	@exec .tools/withservers $(if $(filter outbox,$(NAME)),-postgres) .tools/example
+
+check-install: ## Install the last commit into a new module, as a user would, and run it
+	@scripts/setup.sh rabbitmq
+	@cd examples && go build -o ../.tools/withservers ./internal/withservers
+	@exec .tools/withservers scripts/check-install.sh
+
+FUZZTIME ?= 10s
+
+fuzz: ## Run each fuzz test for FUZZTIME=10s
+	@for file in $$(git grep -l '^func Fuzz' -- '*_test.go'); do for name in $$(sed -n 's/^func \(Fuzz[A-Za-z]*\).*/\1/p' $$file); do \
+		(cd $$(dirname $$file) && go test -short -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) .) || exit 1; done; done
+
 SEED ?= 1
 DURATION ?= 1m
 
@@ -60,3 +78,11 @@ bounds: ## Measure memory and cost at a usual size and at ten times it
 recovery: ## Measure the time from a cut to the next delivery
 	@scripts/setup.sh rabbitmq
 	@cd test && go test -run '^$$' -bench . -benchtime 21x -timeout 30m ./recovery
+
+bench: ## Time the library beside its peers; BENCHFLAGS adds flags
+	@scripts/setup.sh rabbitmq
+	@cd bench && go run . $(BENCHFLAGS)
+
+bench-wide: ## Time every feature beside hand-written amqp091-go
+	@scripts/setup.sh
+	@cd bench && go run . -run '^wide/' -rounds 3 $(BENCHFLAGS)

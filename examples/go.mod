@@ -2,7 +2,17 @@ module github.com/pubsub/pubsub/examples
 
 go 1.26.0
 
-require github.com/pubsub/pubsub v0.0.0
+require (
+	github.com/jackc/pgx/v5 v5.14.1
+	github.com/pubsub/pubsub v0.0.0
+)
+
+require (
+	github.com/jackc/pgpassfile v1.0.0 // indirect
+	github.com/jackc/pgservicefile v0.0.0-20240606120523-5a60cdf6a761 // indirect
+	github.com/jackc/puddle/v2 v2.2.4 // indirect
+	golang.org/x/sync v0.24.0 // indirect
+)
 
 require (
 	github.com/beorn7/perks v1.0.1 // indirect
@@ -18,9 +28,9 @@ require (
 	github.com/prometheus/common v0.74.0 // indirect
 	github.com/prometheus/otlptranslator v1.0.0 // indirect
 	github.com/prometheus/procfs v0.23.0 // indirect
-	github.com/rabbitmq/amqp091-go v1.17.0 // indirect
-	github.com/samber/lo v1.53.0 // indirect
-	github.com/samber/mo v1.16.0 // indirect
+	github.com/rabbitmq/amqp091-go v1.17.0
+	github.com/samber/lo v1.53.0
+	github.com/samber/mo v1.16.0
 	github.com/pubsub/pubsub/otelpubsub v0.0.0
 	go.opentelemetry.io/auto/sdk v1.2.2 // indirect
 	go.opentelemetry.io/otel v1.48.0 // indirect

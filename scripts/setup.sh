@@ -1,10 +1,10 @@
 #!/bin/sh
 # Makes sure that the servers and tools for the tests are there, and installs what is missing.
 #
-#   scripts/setup.sh [rabbitmq | rabbitmq-VERSION | redis | postgres | mariadb | golangci-lint]...
+#   scripts/setup.sh [rabbitmq | rabbitmq-VERSION | redis | postgres | mariadb | node | golangci-lint]...
 #
-# Without arguments it sets up the four servers. "rabbitmq" accepts any installed version. "rabbitmq-3.10.8" puts
-# exactly that one in .tools/rabbitmq-3.10.8, for PUBSUB_RABBITMQ_HOME to point at.
+# Without arguments it sets up all that the tests need. "rabbitmq" accepts any installed version. "rabbitmq-3.10.8"
+# puts exactly that one in .tools/rabbitmq-3.10.8, for PUBSUB_RABBITMQ_HOME to point at.
 set -eu
 
 rabbitmq_version=4.2.5
@@ -123,6 +123,19 @@ setup_mariadb() {
 	[ -n "${PUBSUB_MARIADB_HOME:-}" ] || have mariadb-install-db || from_system mariadb-server mariadb-server mariadb
 }
 
+# Node runs amqplib, the other client in the interoperability test.
+setup_node() {
+	PATH=$tools/node/bin:$PATH
+	if ! have npm && [ -n "$conda" ]; then
+		from_conda node nodejs
+	elif ! have npm; then
+		from_system npm npm node
+	fi
+	[ -f "$root/test/interop/node_modules/amqplib/package.json" ] && return
+	say "installing amqplib with npm into test/interop/node_modules"
+	(cd "$root/test/interop" && npm ci --silent --no-audit --no-fund --ignore-scripts >&2)
+}
+
 setup_lint() {
 	if [ -x "$tools/golangci-lint/bin/golangci-lint" ] || golangci-lint version 2>/dev/null | grep -q 'version v*2\.'; then
 		return
@@ -134,7 +147,7 @@ setup_lint() {
 	fi
 }
 
-[ $# -gt 0 ] || set -- rabbitmq redis postgres mariadb
+[ $# -gt 0 ] || set -- rabbitmq redis postgres mariadb node
 for what; do
 	case $what in
 	rabbitmq) setup_rabbitmq ;;
@@ -143,7 +156,8 @@ for what; do
 	redis) setup_redis ;;
 	postgres) setup_postgres ;;
 	mariadb) setup_mariadb ;;
+	node) setup_node ;;
 	golangci-lint) setup_lint ;;
-	*) die "'$what' is none of rabbitmq, rabbitmq-VERSION, redis, postgres, mariadb and golangci-lint" ;;
+	*) die "'$what' is none of rabbitmq, rabbitmq-VERSION, redis, postgres, mariadb, node and golangci-lint" ;;
 	esac
 done
