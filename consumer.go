@@ -158,7 +158,7 @@ func (c *Consumer) Ready(ctx context.Context) error {
 	if err == nil && !state.Stopping {
 		both, cancel := wait.Either(ctx, c.intake.Open())
 		defer cancel()
-		if c.subscription.AwaitComplete(both) == nil {
+		if c.subscription.Await(both) == nil {
 			return nil
 		}
 		err = ctx.Err()

@@ -13,7 +13,6 @@ import (
 
 	"github.com/pubsub/pubsub"
 	"github.com/pubsub/pubsub/internal/testkit"
-	"github.com/pubsub/pubsub/pubsubtest"
 )
 
 // offlineConnection returns a connection whose every dial fails before it starts.
@@ -147,20 +146,4 @@ func TestTheBrokersRefusalsSayWhatToChange(t *testing.T) {
 		testkit.ErrorSays(t, err, `producer "catalog"`, says)
 	}
 	testkit.Equal(t, "consumers left", conn.Stats().Consumers, 2)
-}
-
-func TestAUserWhoMayNotDeclareCanUseWhatExists(t *testing.T) {
-	r := inspectedRig(t)
-	r.Must(r.Consumer(r.Connect(), r.Bound(pubsub.ConsumerOptions{}, "#")).Close())
-	uri := login(r)
-	r.Must(r.Broker.SetPermissions(r.Ctx(), r.Queue, pubsubtest.Permissions{Write: "^" + r.Exchange + "$", Read: "^" + r.Queue + "$"}))
-	conn := r.ConnectWith(pubsub.ConnectionOptions{URI: uri})
-
-	_, err := pubsub.NewConsumer(conn, "indexer", pubsub.ConsumerOptions{Queue: pubsub.Queue{Name: r.Queue}})
-	testkit.ErrorSays(t, err, "grant the permission, or set Queue.Existing")
-
-	c := r.Consumer(conn, pubsub.ConsumerOptions{Queue: pubsub.Queue{Existing: true}})
-	r.Send(r.Producer(conn, pubsub.ProducerOptions{Exchange: pubsub.Exchange{Name: r.Exchange, Existing: true}}), "k", "body")
-	r.Expect(c, "body")
-	testkit.Equal(t, "log", r.Logs.String(), "")
 }

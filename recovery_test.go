@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"runtime/pprof"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -76,12 +78,8 @@ func TestConsumersResumeAfterACutAtEachStepOfSetUp(t *testing.T) {
 func goroutinesLabelled(label string) (n int) {
 	var profile bytes.Buffer
 	_ = pprof.Lookup("goroutine").WriteTo(&profile, 1)
-	for record := range strings.SplitSeq(profile.String(), "\n\n") {
-		if strings.Contains(record, label) {
-			var count int
-			_, _ = fmt.Sscan(record[strings.LastIndex(record[:strings.Index(record, " @")], "\n")+1:], &count)
-			n += count
-		}
+	for _, record := range regexp.MustCompile(`(?m)^(\d+) @ .*\n# labels: .*`+label).FindAllStringSubmatch(profile.String(), -1) {
+		n += lo.Must(strconv.Atoi(record[1]))
 	}
 	return n
 }
@@ -242,7 +240,7 @@ func TestRedialsBackOffWhenEveryConnectionDies(t *testing.T) {
 
 func TestWaitingMessagesSurviveABrokerRestartAndACrash(t *testing.T) {
 	t.Parallel()
-	r := testkit.On(t, pubsubtest.NewBroker(t, pubsubtest.BrokerOptions{}))
+	r := testkit.On(t, pubsubtest.NewBroker(t, pubsubtest.BrokerOptions{AdvancedConfig: pubsubtest.QuickDeadLettering}))
 	conn := r.Connect()
 	const n = 40
 	var consumers []*pubsub.Consumer

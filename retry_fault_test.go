@@ -66,8 +66,8 @@ func fill(r *testkit.Rig, queue string) (release func()) {
 		return !confirm.Wait()
 	})
 	return func() {
+		r.Must(lo.T2(raw.QueuePurge(queue, false)).B) // first, or it could take the copy too
 		r.Must(r.Broker.ClearPolicy(r.Ctx(), queue))
-		r.Must(lo.T2(raw.QueuePurge(queue, false)).B)
 	}
 }
 

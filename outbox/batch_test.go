@@ -111,6 +111,9 @@ func TestBadOptionsAreNamed(t *testing.T) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
+	if _, err := box.NewRelay(new(pubsub.Producer), RelayOptions{}); err == nil || !strings.Contains(err.Error(), "Confirm") {
+		t.Errorf("a producer without confirms: got %v", err)
+	}
 	if err := box.Add(t.Context(), nil, pubsub.Message{}); err == nil {
 		t.Error("a nil transaction was accepted")
 	}

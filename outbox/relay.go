@@ -108,6 +108,9 @@ type lane struct {
 
 // NewRelay returns a relay that publishes through publisher, usually a *pubsub.Producer. That must
 // have confirms on, as it does by default: a row is deleted when its publish succeeds.
+//
+// Run and Flush publish with their own context. Give them one without a span, so that each message
+// continues the trace that Options.Inject stored.
 func (o *Outbox) NewRelay(publisher pubsub.Publisher, opts RelayOptions) (*Relay, error) {
 	opts, err := opts.withDefaults()
 	if err == nil && publisher == nil {

@@ -13,6 +13,10 @@ import (
 	"github.com/pubsub/pubsub/internal/proc"
 )
 
+// QuickDeadLettering is an AdvancedConfig for a node that is restarted while delays run out. A waiting queue that is back
+// before its target tries again after 2 s, where RabbitMQ as it is shipped waits three minutes.
+const QuickDeadLettering = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 2000}]}]."
+
 // BrokerOptions configures a throwaway node. The zero value is RabbitMQ as it is shipped, with no plugins.
 type BrokerOptions struct {
 	// Config holds extra lines of rabbitmq.conf, such as "consumer_timeout = 1000". Default none.

@@ -115,7 +115,8 @@ func (s *session) forward() error {
 		s.backlog[0], s.backlog = nil, s.backlog[1:]
 	}
 	for source := s.subscription.deliveries; ; {
-		m, open := new(Message), false
+		m := new(Message)
+		var open bool
 		select {
 		case m.Delivery, open = <-source:
 		case <-s.steer:

@@ -35,7 +35,7 @@ func Round(d time.Duration) time.Duration {
 	for step < time.Second && d > 100*step {
 		step *= 10
 	}
-	return (d + step - 1) / step * step
+	return (d + step - 1).Truncate(step)
 }
 
 // rung is one waiting queue.

@@ -191,7 +191,7 @@ func (w *writer) encode() {
 // retire closes the channel. What is in flight is resent on the next.
 func (w *writer) retire() {
 	w.retired = true
-	go w.ch.Close() //nolint:errcheck // it ends at the latest with the link
+	go w.ch.Close() // it ends at the latest with the link
 }
 
 // route prepares the topology for one message, and reports whether to go on.

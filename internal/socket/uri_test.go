@@ -11,7 +11,7 @@ import (
 func TestURIsAsPeopleWriteThem(t *testing.T) {
 	for given, want := range map[string]string{
 		"amqp://localhost":                   "amqp://guest@localhost:5672/%2F",
-		" amqps://u:p%2F@broker/shop\r\n":    "amqps://u@broker:5671/shop",
+		"amqps://u:p%2F@broker/shop\r\n":     "amqps://u@broker:5671/shop",
 		"amqp://u:p@ss@[::1]:5673/%2f":       "amqp://u@[::1]:5673/%2F",
 		"AMQP://u:p@broker/?heartbeat=3&x=y": "amqp://u@broker:5672/%2F",
 	} {

@@ -38,7 +38,7 @@ func (e Exchange) explain(err error) error {
 	if reply == nil {
 		return err
 	}
-	what, cure := "", ""
+	var what, cure string
 	switch arg := submatch(differentArg, reply.Reason); {
 	case reply.Code == amqp.NotFound:
 		what, cure = "does not exist", "create it first, or clear Exchange.Existing"
@@ -62,7 +62,7 @@ func (q Queue) explain(err error) error {
 	if reply == nil {
 		return err
 	}
-	what, cure := "", ""
+	var what, cure string
 	switch arg := submatch(differentArg, reply.Reason); {
 	case reply.Code == amqp.NotFound:
 		what, cure = "does not exist or is unavailable", "create it first, or clear Queue.Existing"

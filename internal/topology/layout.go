@@ -16,6 +16,9 @@ import (
 // concurrent changes to its metadata together.
 const binders = 8
 
+// bindingSlice is how many bindings an audit applies before it lets a change in.
+const bindingSlice = 64
+
 // Layout is everything that a consumer needs on the broker.
 type Layout struct {
 	Exchanges []Exchange
@@ -31,7 +34,7 @@ func (l Layout) ID() string { return fmt.Sprintf("consumer %q", l.Queue.Name) }
 
 // Apply declares the layout once, for a process that does not consume from it.
 func (l Layout) Apply(link *socket.Link) error {
-	return newSubscription(l).apply(context.Background(), link)
+	return newSubscription(l).apply(context.Background(), link, func() {})
 }
 
 func (l Layout) inlet(queue string) *inlet {

@@ -57,6 +57,15 @@ func (p *plan) inTurn(ctx context.Context, fn func() error) error {
 	})
 }
 
+// giveWay lets those who are waiting have their turns, unless this is the first
+// time on the link, which all of them depend on.
+func (p *plan) giveWay(link *socket.Link) {
+	if last := p.last.Load(); last != nil && last.link == link {
+		<-p.turn
+		p.turn <- struct{}{}
+	}
+}
+
 func (p *plan) ensureInTurn(link *socket.Link) error {
 	if last := p.last.Load(); last != nil && last.link == link {
 		return last.err

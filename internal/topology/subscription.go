@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -21,6 +22,7 @@ type Subscription struct {
 	bindings *bindingSet
 	plan     *plan
 	placed   atomic.Pointer[placement] // nil until the queue was first declared
+	inPlace  atomic.Bool               // the broker had all of the desired state when last seen
 	complete wait.Value[bool]          // the whole layout has been applied at least once
 }
 
@@ -40,7 +42,11 @@ func (k *Keeper) Subscribe(layout Layout, link *socket.Link, log *slog.Logger) (
 	s := newSubscription(layout)
 	s.plan = k.newPlan(log, func(ctx context.Context, link *socket.Link) error {
 		_ = k.AwaitDeclared(ctx, link) // if it matters here, it fails below
-		return s.apply(ctx, link)
+		err := s.apply(ctx, link, func() { s.plan.giveWay(link) })
+		if err == nil || errs.IsRefusal(err) {
+			s.inPlace.Store(err == nil)
+		}
+		return err
 	})
 	s.plan.audit, s.plan.queue = true, layout.Queue.Name
 	if link != nil {
@@ -81,10 +87,15 @@ func (s *Subscription) Queue() string {
 	return s.layout.Queue.Name
 }
 
-// Prepare waits until the layout has been tried on the current link, anew if
-// again is set, and returns the name of the queue. It fails only if there is no
-// queue to consume from: a missing binding is no reason to leave a backlog.
+// Prepare returns the name of the queue once it can be consumed from. It fails
+// only if there is no queue: a missing binding is no reason to leave a backlog.
+//
+// A lasting queue with no change outstanding is most likely as it was, so it is
+// left to the keeper. If it is not, consuming fails, and the caller asks again.
 func (s *Subscription) Prepare(ctx context.Context, again bool) (string, error) {
+	if !again && s.layout.Lasting && s.inPlace.Load() {
+		return s.layout.Queue.Name, nil
+	}
 	link, err := s.plan.keeper.socket.Link(ctx)
 	if err != nil {
 		return "", err
@@ -96,10 +107,24 @@ func (s *Subscription) Prepare(ctx context.Context, again bool) (string, error) 
 	return "", lo.CoalesceOrEmpty(err, errLinkLost)
 }
 
-// AwaitComplete waits until the whole layout has been in place at least once.
-func (s *Subscription) AwaitComplete(ctx context.Context) error {
-	_, err := s.complete.Until(ctx, func(complete bool) bool { return complete })
-	return err
+// Await waits until the whole layout has been in place at least once, and has been
+// tried on the current link.
+func (s *Subscription) Await(ctx context.Context) error {
+	if _, err := s.complete.Until(ctx, func(complete bool) bool { return complete }); err != nil {
+		return err
+	}
+	for {
+		link, err := s.plan.keeper.socket.Link(ctx)
+		if err != nil {
+			return err
+		}
+		if err := s.plan.ensure(ctx, link); err == nil || link.Alive() && ctx.Err() == nil {
+			return nil
+		}
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
 }
 
 // Err returns why the layout was not wholly in place when last tried.
@@ -110,8 +135,9 @@ func (s *Subscription) Err() error {
 	return nil
 }
 
-// apply goes on after a refusal wherever it can.
-func (s *Subscription) apply(ctx context.Context, link *socket.Link) error {
+// apply goes on after a refusal wherever it can. Between slices of the bindings
+// it calls pause, during which they may change.
+func (s *Subscription) apply(ctx context.Context, link *socket.Link, pause func()) error {
 	var failures []error
 	try := func(steps ...Step) {
 		if err := Apply(ctx, link, steps...); err != nil {
@@ -134,15 +160,24 @@ func (s *Subscription) apply(ctx context.Context, link *socket.Link) error {
 	if err := Apply(ctx, link, in.before()...); err != nil {
 		return err
 	}
-	_, bindErr := each(ctx, link, s.bindings.list(), in.bind)
+	for slice := range slices.Chunk(s.bindings.list(), bindingSlice) {
+		pause()
+		_, err := each(ctx, link, lo.Filter(slice, s.wants), in.bind)
+		failures = append(failures, err)
+	}
 	try(in.after()...)
 	gone, unbindErr := each(ctx, link, s.bindings.leftovers(), in.unbind)
 	s.bindings.gone(gone.done)
-	if err := firstOf(lo.Compact(append(failures, bindErr, unbindErr))); err != nil {
+	if err := firstOf(lo.Compact(append(failures, unbindErr))); err != nil {
 		return err
 	}
 	s.complete.Update(func(complete *bool) { *complete = true })
 	return nil
+}
+
+func (s *Subscription) wants(b Binding, _ int) bool {
+	_, wanted := s.bindings.stored(b)
+	return wanted
 }
 
 // place declares the queue.
@@ -214,6 +249,9 @@ func (s *Subscription) change(ctx context.Context, diff func() (add, remove []Bi
 			commit: func() {
 				s.bindings.commit(add, remove)
 				s.bindings.gone(removed.done)
+				if len(added.done) < len(add) || len(removed.done) < len(remove) {
+					s.inPlace.Store(false)
+				}
 			},
 		}
 	})
@@ -224,13 +262,10 @@ func (s *Subscription) undo(link *socket.Link, in *inlet, added, removed []Bindi
 	if in == nil {
 		return nil
 	}
-	wanted := func(b Binding, _ int) bool {
-		_, wanted := s.bindings.stored(b)
-		return wanted
-	}
-	added = lo.Reject(added, wanted)
+	s.inPlace.Store(false)
+	added = lo.Reject(added, s.wants)
 	s.bindings.commit(nil, added) // remembered until they are really gone
-	_, bindErr := each(s.plan.ctx, link, lo.Filter(removed, wanted), in.bind)
+	_, bindErr := each(s.plan.ctx, link, lo.Filter(removed, s.wants), in.bind)
 	gone, unbindErr := each(s.plan.ctx, link, added, in.unbind)
 	s.bindings.gone(gone.done)
 	return errors.Join(bindErr, unbindErr)
