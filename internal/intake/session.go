@@ -155,6 +155,11 @@ func (s *session) fetch(m *Message) bool {
 func (s *session) offer(m *Message) bool {
 	if feed := s.current.feed; feed != nil {
 		select {
+		case feed <- m: // much cheaper than the select below
+			return true
+		default:
+		}
+		select {
 		case feed <- m:
 			return true
 		case <-s.steer:

@@ -26,7 +26,7 @@ func (s *session) apply(want State) error {
 	fedOut := s.current.feed != nil && s.current.feed != want.feed
 	resized := s.subscription != nil && s.subscription.prefetch != want.Prefetch
 	s.current = want
-	s.writer.setPrefetch(want.Prefetch)
+	s.writer.prefetch.Store(int64(want.Prefetch))
 	if s.config.AutoDelete && s.subscription != nil {
 		return s.applySubscribed(fedOut, resized)
 	}

@@ -51,13 +51,11 @@ type group struct {
 	copies []staged
 }
 
-// stage adds the copy of a claimed message to the next commit, and returns how
-// many are waiting.
-func (tx *transaction) stage(m *Message, c replica) int {
+// stage adds the copy of a claimed message to the next commit.
+func (tx *transaction) stage(m *Message, c replica) {
 	tx.mu.Lock()
 	defer tx.mu.Unlock()
 	tx.staged = append(tx.staged, staged{m, c})
-	return len(tx.staged)
 }
 
 func (tx *transaction) pending() int {

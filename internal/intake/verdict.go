@@ -74,9 +74,9 @@ func (m *Message) Settle(v Verdict) error {
 		if v.Kind == Requeue {
 			verb, outcome = settle.Requeue, Requeued
 		}
-		pending, err := s.tracker.Settle(&m.entry, verb)
+		load, err := s.tracker.Settle(&m.entry, verb)
 		if err == nil {
-			s.writer.notify(pending)
+			s.writer.notify(load)
 			m.conclude(outcome, v.Cause)
 		}
 		return err
@@ -142,7 +142,8 @@ func (m *Message) retry(delay time.Duration, attempts int) {
 	store := m.session.config.Store
 	c := store.retry(m, delay, attempts)
 	if tx := m.session.writer.tx; tx != nil && store.trusted() {
-		m.session.writer.notify(tx.stage(m, c))
+		tx.stage(m, c)
+		m.session.writer.notify(m.session.writer.load())
 	} else {
 		store.put(m, c)
 	}

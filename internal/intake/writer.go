@@ -12,23 +12,23 @@ import (
 )
 
 // Settlements are sent at once when they are rare. When they are not, they wait
-// for up to linger, or until they hold a share of the prefetch window, and then
-// merge into a few frames. Each frame costs the broker as much as a delivery.
+// for up to linger, or until they hold half of the prefetch window that the
+// application leaves free, and then merge into a few frames. Each frame costs the
+// broker about as much as a delivery.
 const (
-	linger       = time.Millisecond
-	windowShare  = 2
-	maxThreshold = 512
+	linger     = 5 * time.Millisecond
+	maxPending = 512
 )
 
 // writer is the only goroutine that sends on the consuming channel: a publish
 // beside a synchronous call would kill the connection.
 type writer struct {
-	s         *session
-	tx        *transaction // nil unless the channel is transactional
-	wake      wait.Signal
-	calls     chan func()
-	threshold atomic.Int64
-	done      chan struct{}
+	s        *session
+	tx       *transaction // nil unless the channel is transactional
+	wake     wait.Signal
+	calls    chan func()
+	prefetch atomic.Int64
+	done     chan struct{}
 
 	// The writer's goroutine owns the rest.
 	frames   []settle.Frame
@@ -43,17 +43,15 @@ func newWriter(s *session) *writer {
 	return w
 }
 
-func (w *writer) setPrefetch(prefetch int) {
-	threshold := maxThreshold
-	if prefetch > 0 {
-		threshold = min(max(prefetch/windowShare, 1), maxThreshold)
-	}
-	w.threshold.Store(int64(threshold))
+// urgent reports whether holding settlements back could leave the application idle.
+func (w *writer) urgent(load settle.Load) bool {
+	prefetch := int(w.prefetch.Load())
+	return load.Pending >= maxPending || prefetch > 0 && 2*load.Pending >= prefetch-load.InHand
 }
 
-// notify is told how many settlements are waiting, after each new one.
-func (w *writer) notify(pending int) {
-	if pending == 1 || int64(pending) >= w.threshold.Load() {
+// notify is told the load after each new settlement.
+func (w *writer) notify(load settle.Load) {
+	if load.Pending == 1 || w.urgent(load) {
 		w.wake.Notify()
 	}
 }
@@ -76,11 +74,13 @@ func (w *writer) do(ctx context.Context, fn func() error) error {
 	}
 }
 
-func (w *writer) pending() int {
+func (w *writer) load() settle.Load {
+	load := w.s.tracker.Load()
 	if w.tx != nil {
-		return w.s.tracker.Pending() + w.tx.pending()
+		staged := w.tx.pending()
+		load.Pending, load.InHand = load.Pending+staged, load.InHand-staged
 	}
-	return w.s.tracker.Pending()
+	return load
 }
 
 func (w *writer) run() {
@@ -100,11 +100,11 @@ func (w *writer) run() {
 		case <-w.s.ctx.Done():
 			return
 		}
-		for pending := w.pending(); pending > 0 && !w.s.ch.IsClosed(); pending = w.pending() {
+		for load := w.load(); load.Pending > 0 && !w.s.ch.IsClosed(); load = w.load() {
 			if left := linger - time.Since(sentAll); left <= 0 {
 				sentAll = time.Now()
 				w.flush(false)
-			} else if int64(pending) >= w.threshold.Load() {
+			} else if w.urgent(load) {
 				w.flush(true)
 			} else {
 				timer.Reset(left)

@@ -30,6 +30,13 @@ type Frame struct {
 	Multiple bool
 }
 
+// Load is what is using up a channel's prefetch window, apart from deliveries
+// that the application has yet to see.
+type Load struct {
+	Pending int // settled, and waiting for Take
+	InHand  int // handed out or claimed
+}
+
 type state uint8
 
 const (
@@ -108,13 +115,12 @@ func (t *Tracker[T]) Unhand(e *Entry[T]) {
 	}
 }
 
-// Settle settles a delivery that was handed out, and returns how many
-// settlements are waiting for Take.
-func (t *Tracker[T]) Settle(e *Entry[T], verb Verb) (pending int, err error) {
+// Settle settles a delivery that was handed out.
+func (t *Tracker[T]) Settle(e *Entry[T], verb Verb) (Load, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err := t.settleable(e); err != nil {
-		return 0, err
+		return Load{}, err
 	}
 	return t.finish(e, verb), nil
 }
@@ -132,7 +138,7 @@ func (t *Tracker[T]) Claim(e *Entry[T]) error {
 
 // Finish is the second half of Settle. It also settles a delivery that was
 // never handed out.
-func (t *Tracker[T]) Finish(e *Entry[T], verb Verb) (pending int) {
+func (t *Tracker[T]) Finish(e *Entry[T], verb Verb) Load {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.finish(e, verb)
@@ -206,11 +212,11 @@ func (t *Tracker[T]) Revoke() []*T {
 	return t.below(math.MaxUint64, handed)
 }
 
-// Pending returns how many settlements are waiting for Take.
-func (t *Tracker[T]) Pending() int {
+// Load returns the current load.
+func (t *Tracker[T]) Load() Load {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return len(t.pending)
+	return t.load()
 }
 
 // Take returns the frames for what has been settled, to be sent in order. It
@@ -246,6 +252,8 @@ func (t *Tracker[T]) Take(buf []Frame, merging bool) []Frame {
 
 // The methods below need mu.
 
+func (t *Tracker[T]) load() Load { return Load{len(t.pending), t.handed + t.claimed} }
+
 func (t *Tracker[T]) settleable(e *Entry[T]) error {
 	switch {
 	case e.state != handed:
@@ -269,13 +277,13 @@ func (t *Tracker[T]) below(tag uint64, s state) []*T {
 	return owners
 }
 
-func (t *Tracker[T]) finish(e *Entry[T], verb Verb) int {
+func (t *Tracker[T]) finish(e *Entry[T], verb Verb) Load {
 	if e.state != done {
 		t.open.Remove(&e.node)
 		t.pending = append(t.pending, Frame{Tag: e.tag, Verb: verb})
 		t.move(e, done)
 	}
-	return len(t.pending)
+	return t.load()
 }
 
 func (t *Tracker[T]) move(e *Entry[T], to state) {
