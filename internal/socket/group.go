@@ -166,6 +166,7 @@ func (g *Group) Close() <-chan struct{} {
 			for _, s := range sockets {
 				<-s.done
 			}
+			g.changed() // they may all have given up before
 		}()
 	}
 	return g.closed
