@@ -3,7 +3,7 @@ MODULES := . $(sort $(patsubst %/go.mod,%,$(shell find * -mindepth 1 -name go.mo
 OLD_RABBITMQ := 3.10.8
 
 # GOMAXPROCS=8 brings out races that two threads never show. It would also run eight packages at once, hence -p.
-GO_TEST = GOMAXPROCS=8 go test -race -count=1 -p 2 $(TESTFLAGS)
+GO_TEST = GOMAXPROCS=8 go test -race -count=1 -p 2 -timeout 5m $(TESTFLAGS)
 
 # each runs a command in every module, and fails at the end if it failed in any.
 each = @failed=; for m in $(MODULES); do echo "== $$m"; (cd $$m && $(1)) || failed="$$failed $$m"; done; \

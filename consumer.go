@@ -119,7 +119,8 @@ func (c *Consumer) Consume() <-chan Delivery {
 
 // Pause stops deliveries until Resume, also across reconnects. Once it returns
 // nil, nothing new is handed out, and what was prefetched is back in the queue for
-// other consumers. Deliveries already handed out can still be settled.
+// other consumers. Deliveries already handed out can still be settled. Pause waits
+// up to 250 ms for that, because only then does a quorum queue surely keep its order.
 //
 // An AutoDelete queue stays subscribed to, or it would be deleted, and so what is
 // prefetched from it waits for Resume.
@@ -136,7 +137,7 @@ func (c *Consumer) Resume(ctx context.Context) error {
 }
 
 // SetPrefetch changes ConsumerOptions.Prefetch, also across reconnects. Nothing
-// is redelivered, and deliveries from before do not count towards the new limit.
+// is handed out twice, and deliveries from before do not count towards the new limit.
 // A single active consumer gives up its turn, with what it had prefetched.
 func (c *Consumer) SetPrefetch(ctx context.Context, n int) error {
 	if err := checkPrefetch(n); err != nil {

@@ -290,7 +290,12 @@ func TestPauseGivesBackWhatWasPrefetchedAndLastsAcrossReconnects(t *testing.T) {
 		goOffline(t, conn, proxy)
 		r.Must(c.Resume(r.Ctx()))
 		proxy.Restore()
-		r.Expect(c, all[1:]...)
+		for left := lo.Keyify(all[1:]); len(left) > 0; { // a delivery held through Pause gives up the order
+			d := r.Next(c)
+			testkit.Equal(t, "a first delivery of "+string(d.Body), lo.HasKey(left, string(d.Body)), true)
+			delete(left, string(d.Body))
+			r.Must(d.Ack(false))
+		}
 		r.AwaitCounts(r.Queue, 0, 0)
 	})
 }

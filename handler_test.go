@@ -196,6 +196,34 @@ func TestOneKeyRunsInOrderAndNeverTwiceAtOnceThroughCuts(t *testing.T) {
 	})
 }
 
+func TestKeysKeepTheirOrderThroughPausesAndRestartsOfHandle(t *testing.T) {
+	testkit.EachQueueType(t, func(t *testing.T, queueType pubsub.QueueType) {
+		r := testkit.New(t)
+		p, c := r.Pair(r.Connect(), ofType(queueType))
+		const keys, rounds, each = 10, 5, 400
+		r.Must(p.PublishBatch(r.Ctx(), lo.Times(rounds*each, func(i int) pubsub.Message { return testkit.Text(strconv.Itoa(i%keys), strconv.Itoa(i/keys)) })))
+		var next [keys]int
+		tokens := make(chan struct{}, rounds*each)
+		for range rounds {
+			stop := handle(r, c, pubsub.HandleOptions{Concurrency: 20, OrderingKey: byRoutingKey}, func(_ context.Context, d pubsub.Delivery) error {
+				key := lo.Must(strconv.Atoi(d.RoutingKey))
+				if string(d.Body) != strconv.Itoa(next[key]) {
+					t.Errorf("key %d got message %s, want %d", key, d.Body, next[key])
+				}
+				next[key]++
+				tokens <- struct{}{}
+				return nil
+			})
+			for i := range each {
+				if testkit.Receive(t, tokens); i == each/2 {
+					r.Must(errors.Join(c.Pause(r.Ctx()), c.Resume(r.Ctx())))
+				}
+			}
+			stop()
+		}
+	})
+}
+
 func TestAnOrderingKeyThatPanicsFailsItsMessage(t *testing.T) {
 	r := inspectedRig(t)
 	p, c := r.Pair(r.Connect(), pubsub.ConsumerOptions{})

@@ -386,11 +386,7 @@ func TestAForwardedOrShovelledMessageStartsWithAFreshBudget(t *testing.T) {
 
 func TestAMessageRequeuedPastTheDeliveryLimitIsDeadLettered(t *testing.T) {
 	r := inspectedRig(t)
-	opts := pubsub.ConsumerOptions{}
-	if strings.HasPrefix(r.Broker.Version(), "3.") { // it has no limit of its own
-		opts.Queue.Args = amqp.Table{"x-delivery-limit": 20}
-	}
-	p, c := r.Pair(r.Connect(), opts)
+	p, c := r.Pair(r.Connect(), pubsub.ConsumerOptions{})
 	r.Send(p, "k", "body")
 	for range 21 {
 		r.Must(r.Next(c).Reject(true))

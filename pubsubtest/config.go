@@ -121,6 +121,8 @@ func (b *Broker) env() []string {
 		"RABBITMQ_SCHEDULER_BIND_TYPE=u", // nodes share the processors
 		// Allowing input makes the script exec the VM, so that signals reach it directly.
 		"RABBITMQ_ALLOW_INPUT=true",
-		"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=-noinput",
+		// On newer Erlang, RabbitMQ 3.10 assumes 1,024 file handles. Quorum queues reserve five each, and it then stops
+		// accepting connections.
+		"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=-noinput -rabbit file_handles_high_watermark 100000",
 	)
 }

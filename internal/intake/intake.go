@@ -83,6 +83,7 @@ type Intake struct {
 	steer    wait.Signal // the desired state has changed, or the channel is lost
 	health   *report.Condition
 	Counters Counters
+	last     *session    // the run goroutine's
 	ranged   atomic.Bool // the application has asked for the Outlet
 
 	// The three stages of closing, each implying those before it.
@@ -224,18 +225,14 @@ func (in *Intake) subscribe() *session {
 			return nil
 		}
 		born := time.Now()
-		s, err := in.newSession(link, again)
+		s, err := in.serve(link, again)
 		if err == nil {
-			if err = s.run(); err == nil {
-				return s
-			}
-			s.close()
+			return s
 		}
+		// Not before now, so that a Change waits through a hand-over.
+		in.state.Update(func(s *State) { s.session = nil })
 		if in.open.Err() != nil {
 			return nil
-		}
-		if errors.Is(err, errHandOver) {
-			continue
 		}
 		// Unless the link is at fault, something may have been deleted.
 		if again = link.Alive(); !again || time.Since(born) >= wait.Stable {
@@ -245,6 +242,22 @@ func (in *Intake) subscribe() *session {
 			in.state.Update(func(s *State) { s.Err = err })
 			in.health.Set(err)
 			_ = wait.Sleep(in.open, pause.NextBackOff())
+		}
+	}
+}
+
+// serve runs sessions on one link until one fails, or returns the live one on Stop.
+func (in *Intake) serve(link *socket.Link, again bool) (*session, error) {
+	for ; ; again = false {
+		s, err := in.newSession(link, again)
+		if err != nil {
+			return nil, err
+		}
+		if err = s.run(); err == nil {
+			return s, nil
+		}
+		if s.close(); !errors.Is(err, errHandOver) {
+			return nil, err
 		}
 	}
 }

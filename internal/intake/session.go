@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -30,11 +31,15 @@ type session struct {
 	end  context.CancelCauseFunc
 	work context.Context // the deliveries'; also ends when they are revoked
 	halt context.CancelCauseFunc
+	// handingOver leaves work to the next session: a handler may have settled its
+	// delivery, and still be running.
+	handingOver atomic.Bool
 
 	// The intake's goroutine owns the rest.
 	current      State         // as last applied
 	subscription *subscription // nil while cancelled
 	backlog      []*Message    // fetched, and older than what the subscription yields
+	cancelled    bool          // a delivery may have crossed a cancel
 	consumes     int           // makes consumer tags unique
 }
 
@@ -54,7 +59,12 @@ func (in *Intake) newSession(link *socket.Link, again bool) (*session, error) {
 	}
 	s := &session{Intake: in, link: link, ch: ch, queue: queue}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
-	s.work, s.halt = context.WithCancelCause(context.Background())
+	if last := in.last; last != nil && last.handingOver.Load() {
+		s.work, s.halt = last.work, last.halt
+	} else {
+		s.work, s.halt = context.WithCancelCause(in.patient)
+	}
+	in.last = s
 	s.writer = newWriter(s)
 	closed := ch.NotifyClose(make(chan *amqp.Error, 1))
 	go s.writer.run()
@@ -75,7 +85,9 @@ func (in *Intake) newSession(link *socket.Link, again bool) (*session, error) {
 // cut off that way cannot spend an attempt.
 func (s *session) revoke() {
 	held := s.tracker.Revoke()
-	s.halt(errs.ErrStaleDelivery)
+	if !s.handingOver.Load() {
+		s.halt(errs.ErrStaleDelivery)
+	}
 	for _, m := range held {
 		m.revoked()
 	}
@@ -105,8 +117,7 @@ func (s *session) run() error {
 // forward hands out deliveries until it is steered.
 func (s *session) forward() error {
 	if s.current.Paused || s.current.resting {
-		<-s.steer
-		return nil
+		return s.rest()
 	}
 	for len(s.backlog) > 0 {
 		if !s.offer(s.backlog[0]) {
@@ -133,6 +144,28 @@ func (s *session) forward() error {
 		if s.fetch(m) && !s.offer(m) {
 			s.backlog = append(s.backlog, m)
 			return nil
+		}
+	}
+}
+
+// restCheck is how often a session at rest looks whether it can hand over.
+const restCheck = 50 * time.Millisecond
+
+// rest waits until it is steered. If a cancel may have left a delivery stranded, it
+// ends the session as soon as nothing is in hand.
+func (s *session) rest() error {
+	var check <-chan time.Time
+	if s.cancelled {
+		check = time.Tick(restCheck)
+	}
+	for {
+		select {
+		case <-s.steer:
+			return nil
+		case <-check:
+			if s.handOver() {
+				return errHandOver
+			}
 		}
 	}
 }
@@ -208,7 +241,6 @@ func (s *session) close() {
 		case <-time.After(LastWords):
 		}
 	}
-	s.state.Update(func(state *State) { state.session = nil })
 }
 
 // LastWords is how long, after GiveUp, the last settlements are waited for.

@@ -1,10 +1,14 @@
 package intake
 
 import (
+	"cmp"
 	"errors"
-	"strconv"
+	"fmt"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/pubsub/pubsub/internal/wait"
 )
 
 // subscription is one basic.consume. A running one keeps its prefetch, so a new
@@ -13,11 +17,13 @@ type subscription struct {
 	tag        string
 	prefetch   int
 	deliveries <-chan amqp.Delivery
+	firstTag   uint64 // none of its deliveries has a lower one
 }
 
-// errHandOver ends a session on a single-active-consumer queue. A cancel would
-// activate the next consumer before the prefetched messages are back. Closing the
-// channel does both at once, and so keeps their order.
+// errHandOver ends a session in order to give back all that it has fetched. That is
+// more thorough than a cancel: the driver drops deliveries that cross one, a
+// quorum queue may reorder a burst of requeues, and a single active consumer's
+// successor would start before the others are back.
 var errHandOver = errors.New("handing over")
 
 // apply brings the channel to the desired state.
@@ -27,59 +33,94 @@ func (s *session) apply(want State) error {
 	resized := s.subscription != nil && s.subscription.prefetch != want.Prefetch
 	s.current = want
 	s.writer.prefetch.Store(int64(want.Prefetch))
-	if s.config.AutoDelete && s.subscription != nil {
-		return s.applySubscribed(fedOut, resized)
-	}
 
-	if s.subscription != nil && (idle || fedOut || resized) {
-		if s.config.SingleActive && s.tracker.SealIfIdle() {
-			return errHandOver
+	var err error
+	switch {
+	case s.subscription == nil:
+	case s.config.AutoDelete:
+		// The queue must never be without a subscription, so what was fetched stays.
+		if fedOut {
+			s.backlog = s.tracker.Unseen()
 		}
-		if err := s.cancel(s.subscription); err != nil {
-			return err
+		if resized {
+			err = s.resize()
 		}
+	case idle || fedOut || resized && s.config.SingleActive:
+		err = s.giveBack()
+	case resized:
+		err = s.resize()
 	}
-	if idle || fedOut || resized && s.config.SingleActive {
-		s.backlog = nil
-		s.tracker.Recall()
-		if err := s.writer.do(s.alive, func() error { return nil }); err != nil {
-			return err
-		}
-	}
-	if !idle && s.subscription == nil {
-		return s.consume(want.Prefetch)
-	}
-	return nil
-}
-
-// applySubscribed is apply for an auto-delete queue, which must never be without
-// a subscription. What was fetched from it stays here.
-func (s *session) applySubscribed(fedOut, resized bool) error {
-	if fedOut {
-		s.backlog = s.tracker.Unseen()
-	}
-	old := s.subscription
-	if !resized || s.config.Exclusive { // an exclusive consumer cannot overlap itself
-		return nil
-	}
-	if err := s.consume(s.current.Prefetch); err != nil {
+	if err != nil || idle || s.subscription != nil {
 		return err
 	}
-	return s.cancel(old)
+	return s.resubscribe(nil)
 }
 
-func (s *session) nextTag() string {
-	s.consumes++
-	return s.config.Tag + "#" + strconv.Itoa(s.consumes)
+// handOverPatience is how long giveBack waits for the deliveries in hand. After
+// that it cancels and requeues, which on a quorum queue may change the order.
+const handOverPatience = 250 * time.Millisecond
+
+// giveBack ends the subscription, and requeues what the application has not seen.
+func (s *session) giveBack() error {
+	s.tracker.Withhold()
+	for deadline := time.Now().Add(handOverPatience); ; {
+		if s.handOver() {
+			return errHandOver
+		}
+		if time.Now().After(deadline) || wait.Sleep(s.ctx, time.Millisecond) != nil {
+			break
+		}
+	}
+	old := s.subscription
+	s.subscription, s.cancelled = nil, true
+	if err := s.writer.do(s.alive, func() error { return s.stopConsuming(old) }); err != nil {
+		return err
+	}
+	err := s.absorb(old)
+	s.backlog = nil
+	s.tracker.Recall()
+	return cmp.Or(err, s.writer.do(s.alive, func() error { return nil }))
 }
 
-func (s *session) consume(prefetch int) error {
-	next := &subscription{tag: s.nextTag(), prefetch: prefetch}
-	if err := s.writer.do(s.alive, func() error { return s.startConsuming(next) }); err != nil {
+// handOver reports whether the session can end without making a delivery stale. If
+// so, it must.
+func (s *session) handOver() bool {
+	s.handingOver.Store(s.tracker.SealIfIdle())
+	return s.handingOver.Load()
+}
+
+func (s *session) resize() error {
+	old := s.subscription
+	if err := s.resubscribe(old); err != nil {
+		return err
+	}
+	return s.absorb(old)
+}
+
+// resubscribe starts a subscription, in place of old if that is not nil. Where it
+// may, the new one comes first: no settlement goes out in between, so the old
+// one's last deliveries arrive before it is cancelled.
+func (s *session) resubscribe(old *subscription) error {
+	next := &subscription{tag: s.nextTag(), prefetch: s.current.Prefetch, firstTag: s.tracker.Next()}
+	err := s.writer.do(s.alive, func() error {
+		switch {
+		case old == nil:
+			return s.startConsuming(next)
+		case s.config.Exclusive:
+			return cmp.Or(s.stopConsuming(old), s.startConsuming(next))
+		}
+		return cmp.Or(s.startConsuming(next), s.stopConsuming(old))
+	})
+	if s.subscription = nil; err != nil {
 		return s.refusedConsume(err)
 	}
 	s.subscription = next
 	return nil
+}
+
+func (s *session) nextTag() string {
+	s.consumes++
+	return fmt.Sprintf("%s#%04d", s.config.Tag, s.consumes) // RabbitMQ 3.10 requeues in the order of the tags
 }
 
 func (s *session) startConsuming(sub *subscription) (err error) {
@@ -95,14 +136,8 @@ func (s *session) stopConsuming(sub *subscription) error {
 	return s.ch.Cancel(sub.tag, false)
 }
 
-// cancel ends a subscription, and moves what it had fetched to the backlog.
-func (s *session) cancel(old *subscription) error {
-	if s.subscription == old {
-		s.subscription = nil
-	}
-	if err := s.writer.do(s.alive, func() error { return s.stopConsuming(old) }); err != nil {
-		return err
-	}
+// absorb moves what a cancelled subscription had fetched to the backlog.
+func (s *session) absorb(old *subscription) error {
 	keep := func(d amqp.Delivery) {
 		if m := (&Message{Delivery: d}); s.fetch(m) {
 			s.backlog = append(s.backlog, m)
@@ -120,24 +155,4 @@ func (s *session) cancel(old *subscription) error {
 		keep(d)
 	}
 	return nil
-}
-
-// burst is how many settlement frames a quorum queue surely takes at once.
-const burst = 16
-
-// barrier makes sure that the settlements so far have reached the queue. On a
-// quorum queue, closing a channel discards those that the broker has not passed
-// on yet, and only a cancel waits for them. It runs in the writer's turn.
-func (s *session) barrier() error {
-	sub := s.subscription
-	if sub == nil || s.config.SingleActive { // see errHandOver
-		if s.writer.unsynced <= burst || s.config.Exclusive { // only classic queues are exclusive
-			return nil
-		}
-		sub = &subscription{tag: s.nextTag(), prefetch: 1}
-		if err := s.startConsuming(sub); err != nil {
-			return err
-		}
-	}
-	return s.stopConsuming(sub)
 }

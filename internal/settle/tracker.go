@@ -40,9 +40,10 @@ type Load struct {
 type state uint8
 
 const (
-	fetched state = iota // received, but not yet seen by the application
-	handed               // with the application
-	claimed              // settled by the application, and waiting for its copy to be stored
+	fetched  state = iota // received, but not yet seen by the application
+	withheld              // fetched, and never to be seen
+	handed                // with the application
+	claimed               // settled by the application, and waiting for its copy to be stored
 	done
 )
 
@@ -168,12 +169,35 @@ func (t *Tracker[T]) Unseen() []*T {
 	return t.below(math.MaxUint64, fetched)
 }
 
+// Count returns how many of the deliveries that no frame covers match.
+func (t *Tracker[T]) Count(match func(*T) bool) (n int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for e := range t.open.All() {
+		if match(e.owner) {
+			n++
+		}
+	}
+	return n
+}
+
+// Withhold keeps the deliveries that the application has not seen from it for good.
+func (t *Tracker[T]) Withhold() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for e := range t.open.All() {
+		if e.state == fetched {
+			e.state = withheld
+		}
+	}
+}
+
 // Recall requeues every delivery that the application has not seen.
 func (t *Tracker[T]) Recall() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for e := range t.open.All() {
-		if e.state == fetched {
+		if e.state == fetched || e.state == withheld {
 			t.finish(e, Requeue)
 		}
 	}

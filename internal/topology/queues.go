@@ -5,15 +5,20 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+	"github.com/samber/lo"
 )
 
 // Queue arguments that the driver has no constants for.
 const (
-	DeadLetterExchangeArg = "x-dead-letter-exchange"
+	deadLetterExchangeArg = "x-dead-letter-exchange"
 	deadLetterKeyArg      = "x-dead-letter-routing-key"
 	deadLetterStrategyArg = "x-dead-letter-strategy"
 	deliveryLimitArg      = "x-delivery-limit"
 )
+
+// deliveryLimit is RabbitMQ 4's default. Without a limit, 3.10 would requeue
+// messages at the back, out of order.
+const deliveryLimit = int32(20)
 
 // noDeliveryLimit is not -1, which makes RabbitMQ 3.10 drop a message on its
 // first requeue.
@@ -49,20 +54,20 @@ func WaitingQueue(name string, ttl time.Duration, exchange, key string) Queue {
 }
 
 // KeepGivenUp adds the arguments that keep what the broker gives up on, where
-// the user's own do not say otherwise: it goes to the dead-letter queue, or,
+// the user's own do not say otherwise: it goes to a dead-letter queue, or,
 // without one, the broker never gives up.
 func (q Queue) KeepGivenUp(deadLetter bool) {
-	switch _, own := q.Args[DeadLetterExchangeArg]; {
-	case own:
-	case deadLetter:
+	_, own := q.Args[deadLetterExchangeArg]
+	if deadLetter && !own {
 		deadLetterTo(q.Args, amqp.DefaultExchange, DeadLetterName(q.Name))
-	case q.Args[amqp.QueueTypeArg] == amqp.QueueTypeQuorum:
-		setDefault(q.Args, deliveryLimitArg, noDeliveryLimit)
+	}
+	if q.Args[amqp.QueueTypeArg] == amqp.QueueTypeQuorum {
+		setDefault(q.Args, deliveryLimitArg, lo.Ternary(deadLetter || own, deliveryLimit, noDeliveryLimit))
 	}
 }
 
 func deadLetterTo(args amqp.Table, exchange, key string) {
-	args[DeadLetterExchangeArg] = exchange
+	args[deadLetterExchangeArg] = exchange
 	if key != "" {
 		args[deadLetterKeyArg] = key
 	}
