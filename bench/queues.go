@@ -27,6 +27,7 @@ func (r *run) argsLeadingTo(queue string) amqp.Table {
 	if !r.classic {
 		args["x-dead-letter-strategy"] = "at-least-once"
 		args[amqp.QueueOverflowArg] = amqp.QueueOverflowRejectPublish
+		args["x-delivery-limit"] = int32(20)
 	}
 	return args
 }
