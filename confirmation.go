@@ -23,12 +23,12 @@ type Confirmation struct {
 	gate  *wait.Gate // left after that; may be nil
 }
 
-func newConfirmation() *Confirmation { return &Confirmation{done: make(chan struct{})} }
+func pendingConfirmation() *Confirmation { return &Confirmation{done: make(chan struct{})} }
 
-// Confirmed returns a Confirmation that has its result already. It is for
+// NewConfirmation returns a Confirmation that has its result already. It is for
 // stand-ins of a Producer.
-func Confirmed(err error) *Confirmation {
-	c := newConfirmation()
+func NewConfirmation(err error) *Confirmation {
+	c := pendingConfirmation()
 	c.resolve(err)
 	return c
 }

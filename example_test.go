@@ -110,7 +110,7 @@ func ExampleConsumer_HandleBatch() {
 			}
 		}
 		return results
-	}, pubsub.BatchOptions{Size: 3, Wait: time.Minute})
+	}, pubsub.HandleBatchOptions{Size: 3, Wait: time.Minute})
 
 	fmt.Println("acked", consumer.Stats().Acked, "dead", consumer.Stats().DeadLettered)
 	// Output: acked 2 dead 1

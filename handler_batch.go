@@ -19,8 +19,8 @@ import (
 // A panic, or a wrong number of results, is an error for each.
 type BatchHandler func(ctx context.Context, msgs []Delivery) []error
 
-// BatchOptions configures HandleBatch.
-type BatchOptions struct {
+// HandleBatchOptions configures HandleBatch.
+type HandleBatchOptions struct {
 	// Size is the most deliveries in a batch. Default 100. A Prefetch that is set
 	// lower is the limit instead.
 	Size int
@@ -34,7 +34,7 @@ type BatchOptions struct {
 
 // HandleBatch is Handle for batches. A batch starts when it is full, or has waited
 // long enough. One that has not started when HandleBatch stops goes back to the queue.
-func (c *Consumer) HandleBatch(ctx context.Context, h BatchHandler, opts BatchOptions) error {
+func (c *Consumer) HandleBatch(ctx context.Context, h BatchHandler, opts HandleBatchOptions) error {
 	err := cmp.Or(checkWorkers(opts.Concurrency, opts.Timeout), notNegative("Size", opts.Size), notNegative("Wait", opts.Wait))
 	switch {
 	case h == nil:

@@ -133,9 +133,9 @@ func TestInvalidHandlerOptionsNameTheField(t *testing.T) {
 		"handler or a Middleware": c.Handle(t.Context(), nil, pubsub.HandleOptions{}),
 		"Concurrency is -1":       c.Handle(t.Context(), h, pubsub.HandleOptions{Concurrency: -1}),
 		"Timeout":                 c.Handle(t.Context(), h, pubsub.HandleOptions{Timeout: -1}),
-		"handler is nil":          c.HandleBatch(t.Context(), nil, pubsub.BatchOptions{}),
-		"Size is 70000":           c.HandleBatch(t.Context(), batch, pubsub.BatchOptions{Size: 70_000}),
-		"Wait":                    c.HandleBatch(t.Context(), batch, pubsub.BatchOptions{Wait: -1}),
+		"handler is nil":          c.HandleBatch(t.Context(), nil, pubsub.HandleBatchOptions{}),
+		"Size is 70000":           c.HandleBatch(t.Context(), batch, pubsub.HandleBatchOptions{Size: 70_000}),
+		"Wait":                    c.HandleBatch(t.Context(), batch, pubsub.HandleBatchOptions{Wait: -1}),
 	} {
 		testkit.ErrorSays(t, err, says)
 	}
@@ -383,16 +383,16 @@ func TestBatchesFillBySizeOrByTime(t *testing.T) {
 	r := rig(t)
 	p, c := r.Pair(r.Connect(), pubsub.ConsumerOptions{})
 	sizes := make(chan int, 10)
-	run := func(opts pubsub.BatchOptions) (stop func()) {
+	run := func(opts pubsub.HandleBatchOptions) (stop func()) {
 		return background(r, func(ctx context.Context) error {
 			return c.HandleBatch(ctx, func(_ context.Context, batch []pubsub.Delivery) []error { sizes <- len(batch); return nil }, opts)
 		})
 	}
 	r.Send(p, "k", testkit.Numbers(603)...)
-	stop := run(pubsub.BatchOptions{Size: 300, Wait: time.Hour}) // more than the default prefetch
+	stop := run(pubsub.HandleBatchOptions{Size: 300, Wait: time.Hour}) // more than the default prefetch
 	testkit.Equal(t, "sizes", []int{testkit.Receive(t, sizes), testkit.Receive(t, sizes)}, []int{300, 300})
 	stop()
-	defer run(pubsub.BatchOptions{Size: 300, Wait: 50 * ms})()
+	defer run(pubsub.HandleBatchOptions{Size: 300, Wait: 50 * ms})()
 	for left := 3; left > 0; {
 		left -= testkit.Receive(t, sizes)
 	}
@@ -412,7 +412,7 @@ func TestEachMessageOfABatchHasItsOwnResult(t *testing.T) {
 				return []error{nil}
 			}
 			return []error{nil, errors.New("failed"), nil}
-		}, pubsub.BatchOptions{Wait: time.Hour}) // the prefetch is the size
+		}, pubsub.HandleBatchOptions{Wait: time.Hour}) // the prefetch is the size
 	})()
 	const panicked, short = "panic: boom after 0", "the batch handler returned 1 results for 3 messages after 0"
 	testkit.Equal(t, "dead letters", causes(r, 7), map[string]string{
@@ -426,7 +426,7 @@ func TestBatchesAndTypedHandlersLoseNothingThroughCuts(t *testing.T) {
 		"batch": func(ctx context.Context, c *pubsub.Consumer, work func(int) error) error {
 			return c.HandleBatch(ctx, func(_ context.Context, batch []pubsub.Delivery) []error {
 				return lo.Map(batch, func(d pubsub.Delivery, _ int) error { return work(lo.Must(strconv.Atoi(string(d.Body)))) })
-			}, pubsub.BatchOptions{Size: 30, Wait: 5 * ms, Concurrency: 3})
+			}, pubsub.HandleBatchOptions{Size: 30, Wait: 5 * ms, Concurrency: 3})
 		},
 		"typed": func(ctx context.Context, c *pubsub.Consumer, work func(int) error) error {
 			return c.Handle(ctx, pubsub.JSON(func(_ context.Context, i int, _ pubsub.Delivery) error { return work(i) }), pubsub.HandleOptions{Concurrency: 8})

@@ -47,7 +47,7 @@ func (p *Producer) publishThroughChain(ctx context.Context, msg Message) error {
 
 // publishLast is the end of the chain.
 func (p *Producer) publishLast(ctx context.Context, msg Message) error {
-	c := newConfirmation()
+	c := pendingConfirmation()
 	p.submit(ctx, &msg, c)
 	if inLine, async := ctx.Value(inLineKey{p}).(wait.Signal); async {
 		inLine.Notify()

@@ -52,13 +52,14 @@ func NewProducer(conn *Connection, name string, opts ProducerOptions) (*Producer
 		return nil, p.wrap(err)
 	}
 	setUp := &producerSetUp{keeper: conn.keeper, exchange: exchange}
+	p.socket = conn.sockets.Publisher() // it dials while the exchange is declared
 	link := conn.sockets.Reachable()
 	if link != nil {
 		if err := setUp.declare(context.Background(), link); errs.IsRefusal(err) {
 			return nil, p.wrap(err)
 		}
 	}
-	p.timeout, p.socket = opts.Timeout.MustGet(), conn.sockets.Publisher()
+	p.timeout = opts.Timeout.MustGet()
 	p.delays.socket, p.delays.allowUnroutable = conn.sockets.Main(), opts.AllowUnroutable
 	if len(opts.Middleware) > 0 {
 		p.chain = chain(p.publishLast, opts.Middleware)
@@ -171,7 +172,7 @@ const restorePatience = 5 * time.Second
 type producerSetUp struct {
 	keeper   *topology.Keeper
 	exchange mo.Option[topology.Exchange]
-	declared atomic.Bool // it has succeeded at least once
+	declared atomic.Pointer[socket.Link] // where it last succeeded
 }
 
 func (s *producerSetUp) declare(ctx context.Context, link *socket.Link) error {
@@ -181,14 +182,17 @@ func (s *producerSetUp) declare(ctx context.Context, link *socket.Link) error {
 			return err
 		}
 	}
-	s.declared.Store(true)
+	s.declared.Store(link)
 	return nil
 }
 
 func (s *producerSetUp) run(ctx context.Context, missing bool) error {
 	return s.keeper.Socket().Do(ctx, func(link *socket.Link) error {
-		err := s.declare(ctx, link)
-		if errs.IsRefusal(err) && s.declared.Load() {
+		var err error
+		if missing || s.declared.Load() != link {
+			err = s.declare(ctx, link)
+		}
+		if errs.IsRefusal(err) && s.declared.Load() != nil {
 			return nil // each message now gets the broker's answer, and need not wait for it
 		}
 		if err == nil {

@@ -13,11 +13,12 @@ import (
 	"github.com/pubsub/pubsub/internal/wait"
 )
 
-// Publisher is the part of a Producer that most code needs. Depend on it to use
+// Publisher is the publishing half of a Producer. Depend on it to use
 // pubsubtest's recording stand-in in unit tests.
 type Publisher interface {
 	Publish(ctx context.Context, routingKey string, msg amqp.Publishing) error
 	PublishMessage(ctx context.Context, msg Message) error
+	PublishAsync(ctx context.Context, msg Message) *Confirmation
 	PublishBatch(ctx context.Context, msgs []Message) error
 }
 
@@ -39,7 +40,7 @@ func (p *Producer) PublishMessage(ctx context.Context, msg Message) error {
 	if p.chain != nil {
 		return p.publishThroughChain(ctx, msg)
 	}
-	c := newConfirmation()
+	c := pendingConfirmation()
 	p.submit(ctx, &msg, c)
 	return c.result()
 }
@@ -51,9 +52,9 @@ func (p *Producer) PublishMessage(ctx context.Context, msg Message) error {
 // ctx stays in force until the result: if it ends first, the message fails.
 func (p *Producer) PublishAsync(ctx context.Context, msg Message) *Confirmation {
 	if !p.calls.Enter() {
-		return Confirmed(p.refuse())
+		return NewConfirmation(p.refuse())
 	}
-	c := newConfirmation()
+	c := pendingConfirmation()
 	c.gate = p.calls
 	p.start(ctx, &msg, c)
 	return c

@@ -109,6 +109,20 @@ func TestAMessageSurvivesATargetThatRefusesItsCopy(t *testing.T) {
 	})
 }
 
+func TestRetriesFromManyGoroutinesAreAllStoredOnAQuietQueue(t *testing.T) {
+	testkit.EachMode(t, func(t *testing.T, opts pubsub.ConsumerOptions) {
+		r := testkit.New(t)
+		opts.RetryStrategy = pubsub.NewConstantRetryStrategy(pubsub.RetryForever, 0)
+		p, c := r.Pair(r.Connect(), opts)
+		r.Send(p, "k", testkit.Numbers(4)...)
+		for range 100 {
+			for _, d := range take(r, c, 4) {
+				go d.Reject(false) //nolint:errcheck // the next round shows it
+			}
+		}
+	})
+}
+
 func TestShutdownRequeuesAMessageWhoseCopyIsRefused(t *testing.T) {
 	r := inspectedRig(t)
 	p, c := r.Pair(r.Connect(), pubsub.ConsumerOptions{})

@@ -194,7 +194,7 @@ func (r *run) insert(db *sql.DB, stmt *sql.Stmt, args ...any) error {
 
 func (d database) store(r *run) (*sql.DB, *dedupe.SQLStore) {
 	db := d.open(r, r.n)
-	store, err := dedupe.NewSQLStore(db, dedupe.SQLOptions{Dialect: d.dialect, Table: r.queue})
+	store, err := dedupe.NewSQLStore(db, dedupe.SQLStoreOptions{Dialect: d.dialect, Table: r.queue})
 	r.check(err)
 	r.check(store.CreateTable(r.ctx))
 	return db, store

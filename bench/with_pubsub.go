@@ -115,7 +115,7 @@ func ourHandleBatch(r *run) func() {
 		return c.HandleBatch(r.ctx, func(_ context.Context, msgs []pubsub.Delivery) []error {
 			r.tickBy(len(msgs))
 			return nil
-		}, pubsub.BatchOptions{Size: handlerBatch})
+		}, pubsub.HandleBatchOptions{Size: handlerBatch})
 	})
 }
 

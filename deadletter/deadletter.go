@@ -16,20 +16,17 @@
 package deadletter
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pubsub/pubsub"
-	"github.com/pubsub/pubsub/internal/bridge"
 	"github.com/pubsub/pubsub/internal/message"
-	"github.com/pubsub/pubsub/internal/socket"
 	"github.com/pubsub/pubsub/internal/topology"
+	"github.com/pubsub/pubsub/internal/wait"
 )
 
 var (
@@ -96,11 +93,14 @@ func (lister) finish(*scan) error                                 { return nil }
 
 // Purge deletes the selected dead letters for good.
 func Purge(ctx context.Context, conn *pubsub.Connection, queue string, opts Options) (Result, error) {
-	if err := cmp.Or(check(conn, queue), opts.check()); err != nil {
+	if err := opts.check(conn, queue); err != nil {
 		return Result{}, wrap(queue, err)
 	}
 	if !opts.Filter.IsZero() || opts.Limit > 0 {
 		return walk(ctx, conn, queue, opts, purger{})
+	}
+	if wait.Closed(opts.Stop) {
+		return Result{}, wrap(queue, ErrStopped)
 	}
 	name := topology.DeadLetterName(queue)
 	n, err := ask(ctx, conn, func(ch *amqp.Channel) (int, error) { return ch.QueuePurge(name, false) })
@@ -116,11 +116,14 @@ func (purger) handle(_ context.Context, s *scan, t taken) error {
 func (purger) appetite() int      { return maxWindow }
 func (purger) finish(*scan) error { return nil }
 
-func (o Options) check() error {
+func (o Options) check(conn *pubsub.Connection, queue string) error {
+	if o.Filter.IDs != nil && len(o.Filter.IDs) == 0 {
+		return errors.New("Filter.IDs is empty: leave it nil to select every id")
+	}
 	if o.Limit < 0 || o.Filter.OlderThan < 0 || o.Filter.NewerThan < 0 {
 		return errors.New("options Limit, OlderThan and NewerThan cannot be negative")
 	}
-	return nil
+	return check(conn, queue)
 }
 
 var errNoConnection = errors.New("the Connection is nil")
@@ -141,5 +144,3 @@ func wrap(queue string, err error) error {
 	}
 	return fmt.Errorf("deadletter: queue %q: %w", queue, err)
 }
-
-func inside(conn *pubsub.Connection) (*socket.Group, *slog.Logger) { return bridge.Inside(conn) }

@@ -15,8 +15,8 @@ import (
 	"github.com/pubsub/pubsub/internal/msgjson"
 )
 
-// FormatVersion is the version of the lines that Export writes and Import reads.
-const FormatVersion = 1
+// formatVersion is the version of the lines that Export writes and Import reads.
+const formatVersion = 1
 
 // line is one message in JSON Lines. One that was written by hand has no Version.
 type line struct {
@@ -40,7 +40,7 @@ func Export(ctx context.Context, conn *pubsub.Connection, queue string, w io.Wri
 	encoder.SetEscapeHTML(false)
 	return List(ctx, conn, queue, opts, func(l Letter) error {
 		return encoder.Encode(line{
-			Version: FormatVersion,
+			Version: formatVersion,
 			Dead:    &fate{msgjson.Text(queue), msgjson.Text(l.Cause), l.Attempts, msgjson.Time(l.DiedAt)},
 			Record:  msgjson.NewRecord(l.Exchange, l.RoutingKey, l.Publishing),
 		})
@@ -62,8 +62,8 @@ func parseLine(text []byte) (l line, err error) {
 	mismatch, isMismatch := errors.AsType[*json.UnmarshalTypeError](err)
 	badTime, isBadTime := errors.AsType[*time.ParseError](err)
 	switch {
-	case l.Version > FormatVersion || l.Version < 0:
-		return l, fmt.Errorf("the format's version is %d, and this program reads version %d", l.Version, FormatVersion)
+	case l.Version > formatVersion || l.Version < 0:
+		return l, fmt.Errorf("the format's version is %d, and this program reads version %d", l.Version, formatVersion)
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		return l, errors.New("the JSON object does not end on this line: the file is cut short, or indented (jq -c mends that)")
 	case isMismatch:

@@ -10,7 +10,7 @@ import (
 
 // Filter selects the dead letters that meet all of its fields that are set.
 type Filter struct {
-	// IDs are MessageIds, of which one must match.
+	// IDs are MessageIds, of which one must match. Nil is any; an empty list is an error.
 	IDs []string
 	// Cause is text that the cause must contain, in either case.
 	Cause string
@@ -24,7 +24,7 @@ type Filter struct {
 
 // IsZero reports whether the filter selects everything.
 func (f Filter) IsZero() bool {
-	return len(f.IDs) == 0 && f.Cause == "" && f.Key == "" && f.OlderThan == 0 && f.NewerThan == 0
+	return f.IDs == nil && f.Cause == "" && f.Key == "" && f.OlderThan == 0 && f.NewerThan == 0
 }
 
 func (f Filter) matcher(now time.Time) func(*Letter) bool {

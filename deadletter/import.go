@@ -18,8 +18,8 @@ import (
 	"github.com/pubsub/pubsub/internal/message"
 )
 
-// MaxLine is the longest line that Import reads, in bytes.
-const MaxLine = 256 << 20
+// maxLine is the longest line that Import reads, in bytes.
+const maxLine = 256 << 20
 
 // UserIDHeader holds the UserId of a message that Import sent through an exchange
 // under another login. The broker would have refused it as a property.
@@ -42,10 +42,10 @@ type ImportOptions struct {
 	// DryRun checks the lines and publishes nothing. The Connection may then be
 	// nil. Default false.
 	DryRun bool
-	// Failed is told of each line that is not published, on the caller's
+	// OnFailure is told of each line that is not published, on the caller's
 	// goroutine, as is Progress of the counts so far. Default none.
-	Failed   func(*LineError)
-	Progress func(ImportResult)
+	OnFailure func(*LineError)
+	Progress  func(ImportResult)
 	// Stop, once closed, makes Import wait for what it has sent, and return
 	// ErrStopped. Default none.
 	Stop <-chan struct{}
@@ -170,8 +170,8 @@ func (im *importer) count(number int, err error) {
 		if errors.Is(err, pubsub.ErrClosed) {
 			im.closed = err
 		}
-		if im.opts.Failed != nil {
-			im.opts.Failed(failure)
+		if im.opts.OnFailure != nil {
+			im.opts.OnFailure(failure)
 		}
 	}
 	if im.opts.Progress != nil {
@@ -232,7 +232,7 @@ type numbered struct {
 
 func readLines(ctx context.Context, r io.Reader, lines chan<- numbered) error {
 	scanner := bufio.NewScanner(r)
-	scanner.Buffer(make([]byte, 64<<10), MaxLine)
+	scanner.Buffer(make([]byte, 64<<10), maxLine)
 	scanner.Split(splitLines())
 	number := 1
 	for ; scanner.Scan(); number++ {
@@ -253,7 +253,7 @@ func readLines(ctx context.Context, r io.Reader, lines chan<- numbered) error {
 	}
 	switch err := scanner.Err(); {
 	case errors.Is(err, bufio.ErrTooLong):
-		return &LineError{number, fmt.Errorf("longer than %d MiB, so reading stops here", MaxLine>>20)}
+		return &LineError{number, fmt.Errorf("longer than %d MiB, so reading stops here", maxLine>>20)}
 	case err != nil:
 		return &LineError{number, err}
 	}

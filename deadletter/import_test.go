@@ -92,7 +92,7 @@ func TestImportReportsEachBadLineAndPublishesTheRest(t *testing.T) {
 		fmt.Fprintf(&file, "%s\n{\"routing_key\":%q}\n", b[0], r.Queue)
 	}
 	var failures []*deadletter.LineError
-	opts := deadletter.ImportOptions{Failed: func(err *deadletter.LineError) { failures = append(failures, err) }}
+	opts := deadletter.ImportOptions{OnFailure: func(err *deadletter.LineError) { failures = append(failures, err) }}
 	result, err := deadletter.Import(r.Ctx(), r.conn, strings.NewReader(file.String()), opts)
 	testkit.ErrorSays(t, err, "line 1:")
 	testkit.Equal(t, "result", result, deadletter.ImportResult{Published: len(bad), Failed: len(bad), LastLine: 2 * len(bad)})

@@ -29,7 +29,7 @@ type ReplayOptions struct {
 // is refused, its dead letter stays, the others go on, and Replay returns an error
 // at the end. During a broker alarm it waits.
 func Replay(ctx context.Context, conn *pubsub.Connection, queue string, opts ReplayOptions) (Result, error) {
-	if err := cmp.Or(check(conn, queue), opts.check()); err != nil {
+	if err := opts.check(conn, queue); err != nil {
 		return Result{}, wrap(queue, err)
 	}
 	if opts.Rate < 0 || math.IsNaN(opts.Rate) {

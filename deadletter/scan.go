@@ -10,6 +10,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pubsub/pubsub"
+	"github.com/pubsub/pubsub/internal/bridge"
 	"github.com/pubsub/pubsub/internal/envelope"
 	"github.com/pubsub/pubsub/internal/message"
 	"github.com/pubsub/pubsub/internal/topology"
@@ -57,7 +58,7 @@ type scan struct {
 }
 
 func walk(ctx context.Context, conn *pubsub.Connection, queue string, opts Options, act action) (Result, error) {
-	if err := cmp.Or(check(conn, queue), opts.check()); err != nil {
+	if err := opts.check(conn, queue); err != nil {
 		return Result{}, wrap(queue, err)
 	}
 	name := topology.DeadLetterName(queue)
@@ -65,7 +66,7 @@ func walk(ctx context.Context, conn *pubsub.Connection, queue string, opts Optio
 	if err != nil || state.Messages == 0 {
 		return Result{}, wrap(queue, err)
 	}
-	sockets, _ := inside(conn)
+	sockets, _ := bridge.Inside(conn)
 	s := &scan{
 		queue: queue, opts: opts, action: act, matches: opts.Filter.matcher(time.Now()),
 		hold: &hold{sockets: sockets, queue: name}, result: Result{Total: state.Messages},

@@ -8,6 +8,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pubsub/pubsub"
+	"github.com/pubsub/pubsub/internal/bridge"
 	"github.com/pubsub/pubsub/internal/envelope"
 	"github.com/pubsub/pubsub/internal/errs"
 	"github.com/pubsub/pubsub/internal/message"
@@ -40,7 +41,7 @@ func (f *flight[T]) Finished(err error) {
 }
 
 func newSender[T any](ctx context.Context, conn *pubsub.Connection) (*sender[T], error) {
-	sockets, log := inside(conn)
+	sockets, log := bridge.Inside(conn)
 	s := &sender[T]{sockets: sockets, socket: sockets.Apart("republish")}
 	s.pipeline = pipeline.New(pipeline.Config{
 		Socket: s.socket, Confirm: true, Mandatory: true, MaxCount: pipeline.DefaultMaxCount, MaxBytes: pipeline.DefaultMaxBytes,

@@ -12,6 +12,7 @@ import (
 	"github.com/samber/lo/parallel"
 
 	"github.com/pubsub/pubsub"
+	"github.com/pubsub/pubsub/internal/bridge"
 	"github.com/pubsub/pubsub/internal/errs"
 	"github.com/pubsub/pubsub/internal/ladder"
 	"github.com/pubsub/pubsub/internal/message"
@@ -113,7 +114,7 @@ func inspectOn(ch *amqp.Channel, name string) (amqp.Queue, error) {
 // ask makes one call on the connection's main socket. It does not repeat the call
 // after a lost link, as the broker may have acted on it.
 func ask[T any](ctx context.Context, conn *pubsub.Connection, call func(*amqp.Channel) (T, error)) (none T, err error) {
-	sockets, _ := inside(conn)
+	sockets, _ := bridge.Inside(conn)
 	link, err := sockets.Main().Link(ctx)
 	if err != nil {
 		return none, err

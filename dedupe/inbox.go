@@ -89,8 +89,8 @@ func (in *Inbox) Stats() Stats { return in.monitor.stats() }
 // statement that fails.
 //
 // nil means that the change is committed, now or earlier. ErrBusy and ErrUnavailable mean that
-// Do should be called again, which is safe even if a commit's answer was lost. Any other error
-// is fn's, ctx's, or the database's refusal to commit what fn did.
+// Do should be called again, which with a key is safe even if a commit's answer was lost. Any other
+// error is fn's, ctx's, or the database's refusal to commit what fn did.
 func (in *Inbox) Do(ctx context.Context, key string, fn func(context.Context, *sql.Tx) error) error {
 	if err := ctx.Err(); err != nil {
 		return err

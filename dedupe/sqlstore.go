@@ -9,8 +9,8 @@ import (
 	"github.com/pubsub/pubsub/internal/sqltable"
 )
 
-// SQLOptions configures a SQLStore.
-type SQLOptions struct {
+// SQLStoreOptions configures a SQLStore.
+type SQLStoreOptions struct {
 	// Dialect is Postgres or MySQL. It has no default.
 	Dialect Dialect
 	// Table is the table's name, in lower case, optionally after a schema and a dot.
@@ -28,7 +28,7 @@ type SQLStore struct {
 }
 
 // NewSQLStore returns a store in db, without using db yet. Make its table with CreateTable or Schema.
-func NewSQLStore(db *sql.DB, opts SQLOptions) (*SQLStore, error) {
+func NewSQLStore(db *sql.DB, opts SQLStoreOptions) (*SQLStore, error) {
 	keys, err := newKeyTable(db, opts.Dialect, opts.Table, "pubsub_dedupe", opts.Logger)
 	if err != nil {
 		return nil, err

@@ -78,7 +78,7 @@ func TestEachDeliveryOfABatchHasItsOwnSpanAndOutcome(t *testing.T) {
 				batch.AddLink(trace.LinkFromContext(d.Context()))
 			}
 			return []error{nil, errBoom, nil}
-		}, pubsub.BatchOptions{Size: 3, Wait: time.Hour})
+		}, pubsub.HandleBatchOptions{Size: 3, Wait: time.Hour})
 	})
 	r.Send(p, "k", "a", "b", "c")
 	processes, sends, batch := r.processes(3), r.sends(3), r.ended(trace.SpanKindInternal, 1)[0]

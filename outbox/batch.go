@@ -138,8 +138,8 @@ func (o RelayOptions) judge(rows []row, errs []error) outcome {
 // backoff returns the wait for a message that has just failed, after this many earlier failures.
 func (o RelayOptions) backoff(attempts int) time.Duration {
 	attempts = max(attempts, 0)
-	if o.MinBackoff > o.MaxBackoff>>attempts {
-		return o.MaxBackoff
+	if o.MinBackOff > o.MaxBackOff>>attempts {
+		return o.MaxBackOff
 	}
-	return o.MinBackoff << attempts
+	return o.MinBackOff << attempts
 }

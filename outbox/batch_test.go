@@ -103,8 +103,8 @@ func TestBadOptionsAreNamed(t *testing.T) {
 		"BatchBytes":   {BatchBytes: -1},
 		"PollInterval": {PollInterval: 200},
 		"Timeout":      {Timeout: math.MaxInt64},
-		"MinBackoff":   {MinBackoff: -time.Second},
-		"MaxBackoff":   {MaxBackoff: time.Millisecond},
+		"MinBackOff":   {MinBackOff: -time.Second},
+		"MaxBackOff":   {MaxBackOff: time.Millisecond},
 		"publisher":    {},
 	} {
 		if _, err := box.NewRelay(nil, opts); err == nil || !strings.Contains(err.Error(), name) {

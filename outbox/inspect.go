@@ -28,7 +28,7 @@ func (o *Outbox) Backlog(ctx context.Context) (Backlog, error) {
 // Failure is a message that has failed and is backing off.
 type Failure struct {
 	ID         int64         // the row's id, for Retry and Discard
-	MessageID  string        // empty, like RoutingKey, if the row cannot be read
+	MessageId  string        // empty, like RoutingKey, if the row cannot be read
 	RoutingKey string        // where it was going
 	Attempts   int           // how many times it has failed
 	Error      string        // the last failure

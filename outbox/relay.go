@@ -35,11 +35,11 @@ type RelayOptions struct {
 	// Timeout bounds the wait for a batch's confirms. A whole batch, with its reading and
 	// deleting, gets three times this. Default 10 s.
 	Timeout time.Duration
-	// MinBackoff is the wait after a message's first failure. It doubles with each further one.
+	// MinBackOff is the wait after a message's first failure. It doubles with each further one.
 	// Default 1 s.
-	MinBackoff time.Duration
-	// MaxBackoff is the longest such wait. Default 5 min, or MinBackoff if that is longer.
-	MaxBackoff time.Duration
+	MinBackOff time.Duration
+	// MaxBackOff is the longest such wait. Default 5 min, or MinBackOff if that is longer.
+	MaxBackOff time.Duration
 	// KeepOrder makes relays take turns, so that several keep the order that one would. Set it
 	// on all of them. Default false: they publish different batches at the same time.
 	KeepOrder bool
@@ -52,8 +52,8 @@ func (o RelayOptions) withDefaults() (RelayOptions, error) {
 	o.BatchBytes = cmp.Or(o.BatchBytes, 16<<20)
 	o.PollInterval = cmp.Or(o.PollInterval, 200*time.Millisecond)
 	o.Timeout = cmp.Or(o.Timeout, 10*time.Second)
-	o.MinBackoff = cmp.Or(o.MinBackoff, time.Second)
-	o.MaxBackoff = cmp.Or(o.MaxBackoff, max(5*time.Minute, o.MinBackoff))
+	o.MinBackOff = cmp.Or(o.MinBackOff, time.Second)
+	o.MaxBackOff = cmp.Or(o.MaxBackOff, max(5*time.Minute, o.MinBackOff))
 	o.Logger = cmp.Or(o.Logger, slog.Default())
 	const day = 24 * time.Hour
 	switch {
@@ -65,10 +65,10 @@ func (o RelayOptions) withDefaults() (RelayOptions, error) {
 		return o, fmt.Errorf("PollInterval is %v: it must be from 1ms to 24h", o.PollInterval)
 	case o.Timeout < time.Millisecond || o.Timeout > day:
 		return o, fmt.Errorf("the Timeout is %v: it must be from 1ms to 24h", o.Timeout)
-	case o.MinBackoff < time.Millisecond:
-		return o, fmt.Errorf("MinBackoff is %v: it must be at least 1ms", o.MinBackoff)
-	case o.MaxBackoff < o.MinBackoff:
-		return o, fmt.Errorf("MaxBackoff is %v: it must be at least MinBackoff, %v", o.MaxBackoff, o.MinBackoff)
+	case o.MinBackOff < time.Millisecond:
+		return o, fmt.Errorf("MinBackOff is %v: it must be at least 1ms", o.MinBackOff)
+	case o.MaxBackOff < o.MinBackOff:
+		return o, fmt.Errorf("MaxBackOff is %v: it must be at least MinBackOff, %v", o.MaxBackOff, o.MinBackOff)
 	}
 	return o, nil
 }
@@ -77,7 +77,7 @@ func (o RelayOptions) withDefaults() (RelayOptions, error) {
 type RelayStats struct {
 	Published uint64 // messages confirmed and deleted
 	Failed    uint64 // failed attempts, counted against their messages
-	Err       error  // what holds up new messages, or nil while the database and the broker work
+	LastError error  // what holds up new messages, or nil while the database and the broker work
 }
 
 // Relay moves messages from an Outbox to the broker. It is safe for concurrent use, and any
@@ -116,7 +116,7 @@ func (o *Outbox) NewRelay(publisher pubsub.Publisher, opts RelayOptions) (*Relay
 	if err == nil && publisher == nil {
 		err = errors.New("the publisher is nil")
 	}
-	if producer, ok := publisher.(*pubsub.Producer); ok && (producer == nil || !producer.Confirms()) {
+	if p, ok := publisher.(interface{ Confirms() bool }); ok && (publisher == (*pubsub.Producer)(nil) || !p.Confirms()) {
 		err = errors.New("the producer is nil or has Confirm off, and a row may only be deleted once its message is confirmed")
 	}
 	if err != nil {
@@ -186,7 +186,8 @@ func (r *Relay) serve(ctx context.Context, l *lane) error {
 
 // Flush relays what is due and returns, for a test or a scheduled job. It stops at the first
 // failure of the database or the broker. A message's own failure is recorded in its row and is
-// not an error here, and rows that another relay holds are left to that relay.
+// not an error here, and rows that another relay holds are left to that relay, or with KeepOrder
+// waited for.
 func (r *Relay) Flush(ctx context.Context) error {
 	for _, l := range []*lane{r.retries, r.fresh} {
 		for more := true; more; {
@@ -205,5 +206,5 @@ func (r *Relay) Wake() { r.fresh.wake.Notify() }
 
 // Stats returns the relay's counters and state.
 func (r *Relay) Stats() RelayStats {
-	return RelayStats{Published: r.published.Load(), Failed: r.failed.Load(), Err: r.fresh.health.Err()}
+	return RelayStats{Published: r.published.Load(), Failed: r.failed.Load(), LastError: r.fresh.health.Err()}
 }

@@ -65,9 +65,6 @@ func (b *Broker) URI() string { return "amqp://guest:guest@" + b.Addr() + "/" }
 // Addr returns the host and port of the plain listener.
 func (b *Broker) Addr() string { return proc.Addr(b.box.Ports[amqpPort]) }
 
-// TLSAddr returns the host and port of the TLS listener, or "" if there is none.
-func (b *Broker) TLSAddr() string { return b.tlsAddr }
-
 // TLSURI is like URI for the TLS listener, or "" if there is none.
 func (b *Broker) TLSURI() string {
 	if b.tlsAddr == "" {

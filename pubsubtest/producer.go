@@ -62,7 +62,7 @@ func (p *Producer) PublishMessage(ctx context.Context, msg pubsub.Message) error
 
 // PublishAsync records a message.
 func (p *Producer) PublishAsync(ctx context.Context, msg pubsub.Message) *pubsub.Confirmation {
-	return pubsub.Confirmed(p.PublishMessage(ctx, msg))
+	return pubsub.NewConfirmation(p.PublishMessage(ctx, msg))
 }
 
 // PublishBatch records messages.

@@ -146,7 +146,7 @@ func publish(ctx context.Context, a *app, c *call) error {
 	}
 	opts := deadletter.ImportOptions{
 		Queue: c.queue, Reroute: c.reroute, Exchange: c.exchange, RoutingKey: c.routingKey, DryRun: c.dryRun, Stop: a.stop,
-		Failed: func(err *deadletter.LineError) { a.screen.say("%v", err) },
+		OnFailure: func(err *deadletter.LineError) { a.screen.say("%v", err) },
 	}
 	if in != a.in || !a.inTerminal {
 		opts.Progress = func(r deadletter.ImportResult) { a.screen.progress("Line", r.LastLine, 0) }

@@ -29,7 +29,7 @@ func run(ctx context.Context, conn *pubsub.Connection) error {
 			}
 		}
 		return results
-	}, pubsub.BatchOptions{Size: 3, Wait: 10 * time.Second})
+	}, pubsub.HandleBatchOptions{Size: 3, Wait: 10 * time.Second})
 	fmt.Println("acked:", consumer.Stats().Acked, "dead letters:", consumer.Stats().DeadLettered)
 	return err
 }

@@ -20,8 +20,8 @@ const (
 )
 
 const (
-	// MaxCause is the most bytes of a cause that a dead letter keeps.
-	MaxCause = 1024
+	// maxCause is the most bytes of a cause that a dead letter keeps.
+	maxCause = 1024
 	// leastCause is kept even if that means moving the headers into the body.
 	leastCause = 100
 	// deadOverhead bounds the dead-letter headers without their texts, and the
@@ -46,9 +46,9 @@ func Dead(original *amqp.Delivery, fate Fate, frameSize int) amqp.Publishing {
 	limit := frameSize - deadOverhead - len(fate.Queue) - len(original.Exchange) - len(original.RoutingKey)
 	room := limit - d.frameSize(dead)
 	if room < leastCause {
-		room = MaxCause // the headers are moving out anyway
+		room = maxCause // the headers are moving out anyway
 	}
-	cause := cut(fate.Cause, min(room, MaxCause))
+	cause := cut(fate.Cause, min(room, maxCause))
 	d.seal(dead, limit-max(len(cause), leastCause))
 	d.Headers[deadCause] = cause
 	d.Headers[deadAt] = fate.At

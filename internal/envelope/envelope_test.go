@@ -99,7 +99,7 @@ func TestEveryCopyFitsAFrameAndRestoresToTheOriginal(t *testing.T) {
 
 func TestACauseIsCutToValidText(t *testing.T) {
 	for _, cause := range []string{strings.Repeat("€", 1000), "\xff" + strings.Repeat("a", 2000), "a\xffb"} {
-		if got := cut(cause, MaxCause); len(got) > MaxCause || !utf8.ValidString(got) {
+		if got := cut(cause, maxCause); len(got) > maxCause || !utf8.ValidString(got) {
 			t.Errorf("%.20q was cut to %d bytes: %.20q", cause, len(got), got)
 		}
 	}

@@ -147,8 +147,8 @@ func (in *Intake) Range() {
 // been handed out, and can be recalled.
 const feedBuffer = 128
 
-// ErrFed is Feed's error when there is a feed already.
-var ErrFed = errors.New("a handler is running already: raise its Concurrency instead")
+// errFed is Feed's error when there is a feed already.
+var errFed = errors.New("a handler is running already: raise its Concurrency instead")
 
 // Feed diverts deliveries from the Outlet, raising the prefetch to at least
 // prefetch. They count as handed out only from Message.Begin. Calling end gives
@@ -164,7 +164,7 @@ func (in *Intake) Feed(prefetch int) (messages <-chan *Message, end func(), err 
 	case state.Stopping:
 		return nil, nil, errs.ErrClosed
 	case state.feed != feed:
-		return nil, nil, ErrFed
+		return nil, nil, errFed
 	}
 	return feed, func() { in.want(func(s *State) { s.feed, s.resting = nil, !in.ranged.Load() }) }, nil
 }

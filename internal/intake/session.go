@@ -59,7 +59,7 @@ func (in *Intake) newSession(link *socket.Link, again bool) (*session, error) {
 	}
 	s := &session{Intake: in, link: link, ch: ch, queue: queue}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
-	if last := in.last; last != nil && last.handingOver.Load() {
+	if last := in.last; last != nil && last.handingOver.Load() && last.work.Err() == nil {
 		s.work, s.halt = last.work, last.halt
 	} else {
 		s.work, s.halt = context.WithCancelCause(in.patient)
@@ -238,13 +238,13 @@ func (s *session) close() {
 		// On a frozen link the goroutine lasts until the link is found dead.
 		select {
 		case <-finished:
-		case <-time.After(LastWords):
+		case <-time.After(lastWords):
 		}
 	}
 }
 
-// LastWords is how long, after GiveUp, the last settlements are waited for.
-const LastWords = 500 * time.Millisecond
+// lastWords is how long, after GiveUp, the last settlements are waited for.
+const lastWords = 500 * time.Millisecond
 
 // refusedConsume explains the broker's no to a subscription.
 func (s *session) refusedConsume(err error) error {

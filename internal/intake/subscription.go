@@ -146,9 +146,14 @@ func (s *session) absorb(old *subscription) error {
 	for d := range old.deliveries {
 		// Where two subscriptions overlapped, the other has the tags in between.
 		for s.subscription != nil && s.tracker.Next() < d.DeliveryTag {
-			between, open := <-s.subscription.deliveries
-			if !open {
-				return errCancelled
+			// The driver has them by now, unless it dropped them. A new channel mends that.
+			var between amqp.Delivery
+			select {
+			case between = <-s.subscription.deliveries:
+			case <-time.After(time.Second):
+			}
+			if between.DeliveryTag == 0 || between.DeliveryTag > d.DeliveryTag {
+				return errors.New("a delivery went missing while the prefetch was changed")
 			}
 			keep(between)
 		}

@@ -56,6 +56,9 @@ func (tx *transaction) stage(m *Message, c replica) {
 	tx.mu.Lock()
 	defer tx.mu.Unlock()
 	tx.staged = append(tx.staged, staged{m, c})
+	if len(tx.staged) == 1 {
+		tx.s.writer.wake.Notify()
+	}
 }
 
 func (tx *transaction) pending() int {

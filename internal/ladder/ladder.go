@@ -1,12 +1,14 @@
 package ladder
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/samber/lo"
+	"github.com/samber/lo/parallel"
 
 	"github.com/pubsub/pubsub/internal/errs"
 	"github.com/pubsub/pubsub/internal/socket"
@@ -15,11 +17,11 @@ import (
 
 // A message falls straight through a missing rung, and the broker says nothing.
 // So a path is checked before each use. While uses follow each other closely, a
-// check is trusted for twice as long as the one before, up to a limit. Parts are
+// check is trusted four times as long as the one before, up to a limit. Parts are
 // also declared again now and then, in case only a binding has gone.
 const (
 	closely      = 50 * time.Millisecond
-	firstTrust   = 4 * time.Millisecond
+	firstTrust   = 10 * time.Millisecond
 	mostTrust    = 250 * time.Millisecond
 	trustFactor  = 20 // on a slow link, the limit is this many times a check's duration
 	redeclareAge = 30 * time.Second
@@ -121,7 +123,7 @@ func (p Path) Ensure(ctx context.Context) error {
 		l.used = true
 		start := time.Now()
 		if start.Before(l.busyUntil) {
-			l.trust = min(max(2*l.trust, firstTrust), max(mostTrust, l.limit))
+			l.trust = min(max(4*l.trust, firstTrust), max(mostTrust, l.limit))
 		} else {
 			l.trust = 0
 		}
@@ -195,43 +197,46 @@ func (l *Ladder) forget() {
 	}
 }
 
-// ensure works from the bottom up, so that each part has somewhere to lead.
-func (p Path) ensure(link *socket.Link) error {
+// duty is what it takes to have one part.
+type duty struct {
+	*part
+	declare func() []topology.Step
+	check   topology.Step
+}
+
+// duties lists the path's parts from the bottom up, so that each has somewhere to lead.
+func (p Path) duties() []duty {
 	l := p.ladder
-	if err := l.ensurePart(link, &l.exit, l.declareExit, l.checkExit()); err != nil {
-		return err
-	}
+	duties := []duty{{&l.exit, l.declareExit, l.checkExit()}}
 	for decade := range topDecade(p.delay) + 1 {
 		declare := func() []topology.Step { return l.declareDecade(decade) }
-		if err := l.ensurePart(link, &l.spine[decade], declare, topology.ExistingExchange(l.exchanges[decade+1])); err != nil {
-			return err
-		}
+		duties = append(duties, duty{&l.spine[decade], declare, topology.ExistingExchange(l.exchanges[decade+1])})
 	}
 	for r := range rungs(p.delay) {
 		declare := func() []topology.Step { return l.declareRung(r) }
-		if err := l.ensurePart(link, &l.rungs[r.decade][r.digit], declare, topology.ExistingQueue(l.rungName(r))); err != nil {
-			return err
-		}
+		duties = append(duties, duty{&l.rungs[r.decade][r.digit], declare, topology.ExistingQueue(l.rungName(r))})
 	}
-	return nil
+	return duties
 }
 
-func (l *Ladder) ensurePart(link *socket.Link, p *part, declare func() []topology.Step, check topology.Step) error {
+// ensure declares parts in order, and checks the others all at once.
+func (p Path) ensure(link *socket.Link) error {
 	start := time.Now()
-	if p.trusted(start.Sub(epoch)) {
-		return nil
-	}
-	declaring := p.declaredAt.IsZero() || start.Sub(p.declaredAt) > redeclareAge
-	steps := []topology.Step{check}
-	if declaring {
-		steps = declare()
-	}
-	if err := topology.Apply(context.Background(), link, steps...); err != nil {
+	due := lo.Reject(p.duties(), func(d duty, _ int) bool { return d.trusted(start.Sub(epoch)) })
+	known, unknown := lo.FilterReject(due, func(d duty, _ int) bool {
+		return !d.declaredAt.IsZero() && start.Sub(d.declaredAt) < redeclareAge
+	})
+	if err := cmp.Or(parallel.Map(known, func(d duty, _ int) error { return d.check.Apply(link) })...); err != nil {
 		return err
 	}
-	if declaring {
-		p.declaredAt = start
+	for _, d := range unknown {
+		if err := topology.Apply(context.Background(), link, d.declare()...); err != nil {
+			return err
+		}
+		d.declaredAt = start
 	}
-	p.trustedUntil.Store(int64(time.Since(epoch) + l.trust))
+	for _, d := range due {
+		d.trustedUntil.Store(int64(time.Since(epoch) + p.ladder.trust))
+	}
 	return nil
 }

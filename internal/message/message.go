@@ -25,8 +25,8 @@ const (
 	Headroom = 1 << 10
 	// MaxName is the longest name, key or string property, in bytes.
 	MaxName = 255
-	// MaxBody is the most that a broker can be configured to take.
-	MaxBody = 512 << 20
+	// maxBody is the most that a broker can be configured to take.
+	maxBody = 512 << 20
 	// MaxTTL is the longest expiry that RabbitMQ accepts: ten years.
 	MaxTTL = 315_360_000 * time.Second
 
@@ -113,8 +113,8 @@ func checkProperties(exchange, key string, p *amqp.Publishing) error {
 		return fmt.Errorf("Expiration is %q: use a whole number of milliseconds, up to %d", p.Expiration, MaxTTL.Milliseconds())
 	case p.ReplyTo == "amq.rabbitmq.reply-to":
 		return fmt.Errorf("ReplyTo is %q, which needs a consumer on the publishing channel: use a reply queue", p.ReplyTo)
-	case len(p.Body) > MaxBody:
-		return fmt.Errorf("Body is %d bytes long, and no broker takes more than %d", len(p.Body), MaxBody)
+	case len(p.Body) > maxBody:
+		return fmt.Errorf("Body is %d bytes long, and no broker takes more than %d", len(p.Body), maxBody)
 	}
 	return nil
 }

@@ -128,7 +128,7 @@ func (w *writer) send(ctx context.Context) bool {
 func (w *writer) take() (unrouted *Item) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.queued.Len() == 0 {
+	if w.queued.Len()+w.orphans.count == 0 {
 		return nil
 	}
 	now, bytes, frameSize := time.Now(), 0, w.ch.link.FrameSize()

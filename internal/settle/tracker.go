@@ -216,7 +216,7 @@ func (t *Tracker[T]) Seal() <-chan struct{} {
 func (t *Tracker[T]) SealIfIdle() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	idle := t.handed+t.claimed == 0
+	idle := !t.revoked && t.handed+t.claimed == 0
 	if idle {
 		t.seal()
 	}

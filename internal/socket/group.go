@@ -104,7 +104,7 @@ func (g *Group) AwaitFirstDial() error {
 func (g *Group) Reachable() *Link {
 	ctx, cancel := context.WithTimeout(context.Background(), firstDialPatience)
 	defer cancel()
-	_, _ = g.main.status.Until(ctx, Status.Dialled)
+	_, _ = g.main.status.Until(ctx, Status.dialled)
 	return g.main.Current()
 }
 

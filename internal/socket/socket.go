@@ -28,8 +28,8 @@ type Status struct {
 	Closed  bool
 }
 
-// Dialled reports whether the first dial has had its outcome.
-func (s Status) Dialled() bool { return s.Link != nil || s.Err != nil || s.Closed }
+// dialled reports whether the first dial has had its outcome.
+func (s Status) dialled() bool { return s.Link != nil || s.Err != nil || s.Closed }
 
 // Cause returns what keeps the socket from carrying messages, or nil.
 func (s Status) Cause() error {

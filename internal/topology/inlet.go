@@ -28,6 +28,7 @@ type inlet struct {
 	delay     time.Duration
 	deferable bool        // the queue is one that another deployment may have deferred
 	forbidden atomic.Bool // this user may not touch the switch, and so never made it
+	noSwitch  atomic.Bool // it was looked for, and is not there
 }
 
 // direct returns b as a binding straight to the queue.
@@ -72,14 +73,14 @@ func (in *inlet) bind(b Binding) []Step {
 	if in.delay == 0 {
 		return []Step{in.direct(b)}
 	}
-	return []Step{in.switched(b), Unbinding(in.direct(b))}
+	return []Step{in.switched(b), unbinding(in.direct(b))}
 }
 
 func (in *inlet) unbind(b Binding) []Step {
 	if in.delay == 0 {
-		return []Step{Unbinding(in.direct(b)), in.cleanUp(in.switched(b))}
+		return []Step{unbinding(in.direct(b)), in.ifSwitchExists(in.cleanUp(in.switched(b)))}
 	}
-	return []Step{Unbinding(in.direct(b)), Unbinding(in.switched(b))}
+	return []Step{unbinding(in.direct(b)), unbinding(in.switched(b))}
 }
 
 // cleanUp removes a binding that a deployment with a delay may have left.
@@ -88,12 +89,26 @@ func (in *inlet) cleanUp(b Binding) Step {
 		if !in.deferable || in.forbidden.Load() {
 			return nil
 		}
-		err := Unbinding(b).Apply(link)
+		err := unbinding(b).Apply(link)
 		if errs.HasCode(err, amqp.AccessRefused) {
 			in.forbidden.Store(true)
 			return nil
 		}
 		return err
+	})
+}
+
+// ifSwitchExists saves most consumers a second request for each removal.
+func (in *inlet) ifSwitchExists(step Step) Step {
+	return stepFunc(func(link *socket.Link) error {
+		if !in.deferable || in.noSwitch.Load() {
+			return nil
+		}
+		if errs.HasCode(ExistingExchange(DeferName(in.queue)).Apply(link), amqp.NotFound) {
+			in.noSwitch.Store(true)
+			return nil
+		}
+		return step.Apply(link)
 	})
 }
 

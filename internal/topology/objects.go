@@ -139,11 +139,11 @@ func (b Binding) ID() string {
 	return string(message.AppendCanonical(id, b.Args))
 }
 
-// Unbinding is the removal of a binding. It succeeds if there is none.
-type Unbinding Binding
+// unbinding is the removal of a binding. It succeeds if there is none.
+type unbinding Binding
 
 // Apply removes the binding.
-func (u Unbinding) Apply(link *socket.Link) error {
+func (u unbinding) Apply(link *socket.Link) error {
 	err := link.Call(func(ch *amqp.Channel) error {
 		if u.ToExchange {
 			return ch.ExchangeUnbind(u.Destination, u.Key, u.Source, false, u.Args)

@@ -270,7 +270,7 @@ func TestMessagesThatTheBrokerWillNotTakeBlockNoOthers(t *testing.T) {
 		msgs := named("unroutable", "good.1", "good.lost", "good.2")
 		msgs[2].Exchange = mo.Some("missing")
 		box.commit(t, msgs...)
-		run(t, box.relay(t, p.producer, outbox.RelayOptions{PollInterval: fastPoll, MinBackoff: 50 * time.Millisecond, MaxBackoff: time.Second}))
+		run(t, box.relay(t, p.producer, outbox.RelayOptions{PollInterval: fastPoll, MinBackOff: 50 * time.Millisecond, MaxBackOff: time.Second}))
 		eventually(t, "the bad ones are tried again", func() bool {
 			f := box.failures(t)
 			return len(f) == 2 && f[0].Attempts > 1 && f[1].Attempts > 1
@@ -316,7 +316,7 @@ func TestUnnoticedPartitionKeepsTheOrder(t *testing.T) {
 	box.commit(t, named(numbers(20)...)...)
 
 	proxy.Drop()
-	hasty := box.relay(t, producer, outbox.RelayOptions{BatchSize: 5, Timeout: 500 * time.Millisecond, MinBackoff: time.Hour})
+	hasty := box.relay(t, producer, outbox.RelayOptions{BatchSize: 5, Timeout: 500 * time.Millisecond, MinBackOff: time.Hour})
 	for range 3 {
 		if err := hasty.Flush(t.Context()); !errors.Is(err, context.DeadlineExceeded) {
 			t.Fatalf("got %v", err)

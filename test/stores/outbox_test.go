@@ -249,14 +249,14 @@ func TestFailedMessageStaysWithItsErrorUntilRetriedOrDiscarded(t *testing.T) {
 			tried = append(tried, msg.MessageId)
 			return errors.New("no route \"😀\x00\xff\"" + strings.Repeat("!", 1<<20))
 		}}
-		relay := box.relay(t, publisher, outbox.RelayOptions{BatchSize: 1, MinBackoff: time.Hour, MaxBackoff: 3 * time.Hour})
+		relay := box.relay(t, publisher, outbox.RelayOptions{BatchSize: 1, MinBackOff: time.Hour, MaxBackOff: 3 * time.Hour})
 		box.commit(t, append([]pubsub.Message{{RoutingKey: "bad"}}, named("a", "b")...)...)
 		var id int64
 		for i, wait := range []time.Duration{time.Hour, 2 * time.Hour, 3 * time.Hour} {
 			check(t, relay.Flush(t.Context()))
 			check(t, relay.Flush(t.Context())) // it is not due, so this tries nothing
 			f := box.failures(t)[0]
-			if f.Attempts != i+1 || f.RoutingKey != "bad" || f.MessageID != tried[0] || f.RetryIn > wait || f.RetryIn < wait-patience ||
+			if f.Attempts != i+1 || f.RoutingKey != "bad" || f.MessageId != tried[0] || f.RetryIn > wait || f.RetryIn < wait-patience ||
 				!strings.HasPrefix(f.Error, `no route "\U0001f600\x00\xff"`) || len(f.Error) > 4000 {
 				t.Fatalf("failure %d: %.300v", i+1, f)
 			}

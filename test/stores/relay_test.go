@@ -138,7 +138,7 @@ func TestMessagesThatAreNeverConfirmedMoveOutOfTheWay(t *testing.T) {
 			return ctx.Err()
 		}}
 		box.commit(t, named("stuck", "a")...)
-		run(t, box.relay(t, publisher, outbox.RelayOptions{BatchSize: 1, PollInterval: fastPoll, MinBackoff: time.Millisecond, Timeout: time.Hour}))
+		run(t, box.relay(t, publisher, outbox.RelayOptions{BatchSize: 1, PollInterval: fastPoll, MinBackOff: time.Millisecond, Timeout: time.Hour}))
 		<-retrying
 		box.commit(t, named("b")...)
 		eventually(t, "the others pass", func() bool { return count(t, box.db, box.table) == 1 })
@@ -161,7 +161,7 @@ func TestRelayOutlastsADatabaseOutage(t *testing.T) {
 		relay := box.relay(t, publisher, outbox.RelayOptions{KeepOrder: true})
 		direct.commit(t, named("a", "b")...)
 		stop := run(t, relay)
-		eventually(t, "the relay reports it", func() bool { return relay.Stats().Err != nil })
+		eventually(t, "the relay reports it", func() bool { return relay.Stats().LastError != nil })
 		proxy.Restore()
 		eventually(t, "the relay recovers", func() bool { return relay.Stats() == outbox.RelayStats{Published: 2} })
 		publisher.expect(t, "a", "b", "a", "b")

@@ -16,7 +16,7 @@ import (
 
 func newStore(tb testing.TB, target testdb.Target, db *sql.DB, table string) *dedupe.SQLStore {
 	tb.Helper()
-	store, err := dedupe.NewSQLStore(db, dedupe.SQLOptions{Dialect: target.Dialect, Table: table, Logger: quiet})
+	store, err := dedupe.NewSQLStore(db, dedupe.SQLStoreOptions{Dialect: target.Dialect, Table: table, Logger: quiet})
 	check(tb, err)
 	check(tb, store.CreateTable(tb.Context()))
 	return store
@@ -42,7 +42,7 @@ func TestManyProcessesCanCreateATableAtOnce(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, target testdb.Target) {
 		db, schema := target.Open(t), testdb.Name()
 		exec(t, db, "CREATE SCHEMA "+schema)
-		store, err := dedupe.NewSQLStore(db, dedupe.SQLOptions{Dialect: target.Dialect, Table: schema + ".order"}) // a reserved word
+		store, err := dedupe.NewSQLStore(db, dedupe.SQLStoreOptions{Dialect: target.Dialect, Table: schema + ".order"}) // a reserved word
 		check(t, err)
 		var wg sync.WaitGroup
 		for range 8 {
