@@ -5,7 +5,7 @@ go 1.26.0
 require (
 	github.com/rabbitmq/amqp091-go v1.17.0
 	github.com/samber/mo v1.16.0
-	github.com/pubsub/pubsub v0.0.0
+	github.com/pubsub/pubsub v0.0.0-20270102144953-d05878f2a7d9
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/metric v1.48.0
 	go.opentelemetry.io/otel/sdk v1.48.0

@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/redis/go-redis/v9 v9.24.1
-	github.com/pubsub/pubsub v0.0.0
+	github.com/pubsub/pubsub v0.0.0-20270102144953-d05878f2a7d9
 )
 
 require (
