@@ -27,7 +27,8 @@ func (o *Outbox) Backlog(ctx context.Context) (Backlog, error) {
 
 // Failure is a message that has failed and is backing off.
 type Failure struct {
-	ID         int64         // the row's id, for Retry and Discard
+	ID int64 // the row's id, for Retry and Discard
+	//nolint:revive // spelled as in amqp.Publishing
 	MessageId  string        // empty, like RoutingKey, if the row cannot be read
 	RoutingKey string        // where it was going
 	Attempts   int           // how many times it has failed

@@ -16,8 +16,6 @@ die() { say "$@" >&2; exit 1; }
 git init --quiet --bare --initial-branch=main "$work/origin.git"
 git -C "$root" push --quiet --no-verify "$work/origin.git" HEAD:refs/heads/main
 
-# Other modules come from the usual cache where they can. Ours must not, and must not get into it.
-others="file://$(go env GOMODCACHE)/cache/download,$(go env GOPROXY)"
 export GOWORK=off GONOSUMDB=$module CGO_ENABLED=0 GOFLAGS="-trimpath -modcacherw"
 
 # install_and_run NAME
@@ -46,7 +44,7 @@ install_and_run() {
 quietly() { "$@" 2>"$work/log" || { cat "$work/log" >&2; die "failed: $*"; }; }
 
 (
-	export GOPROXY="$others" GONOPROXY=$module GIT_CONFIG_COUNT=1
+	export GONOPROXY=$module GIT_CONFIG_COUNT=1
 	export GIT_CONFIG_KEY_0="url.file://$work/origin.git.insteadOf" GIT_CONFIG_VALUE_0=https://$module
 	install_and_run git
 )
@@ -56,7 +54,7 @@ zips=$work/git-cache/cache/download
 for name in $module $module/otelpubsub $module/dedupe/redisstore; do
 	cp "$(find "$zips/$name/@v" -name '*.info' | LC_ALL=C sort | tail -n 1)" "$zips/$name/@latest"
 done
-export GOPROXY="file://$zips" GONOPROXY=none
+export GOPROXY="file://$zips" GONOPROXY=none GOSUMDB=off # the first round verified these very files
 install_and_run zips
 
 for system in linux darwin windows; do

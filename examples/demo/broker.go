@@ -13,7 +13,7 @@ type broker struct {
 	uri     string
 	fail    func() error
 	recover func(context.Context) error
-	close   func() error
+	close   func()
 }
 
 func startBroker(ctx context.Context) (*broker, error) {
@@ -27,7 +27,7 @@ func startBroker(ctx context.Context) (*broker, error) {
 	}
 	fmt.Printf("RabbitMQ %s is up at %s.\n", node.Version(), node.Addr())
 	return &broker{
-		uri: node.URI(), close: node.Close,
+		uri: node.URI(), close: func() { _ = node.Close() },
 		fail:    func() error { say("kill -9 %d", node.PID()); return node.Kill() },
 		recover: func(ctx context.Context) error { say("starting the broker again"); return node.Start(ctx) },
 	}, nil
@@ -41,7 +41,7 @@ func ownBroker(uri string) (*broker, error) {
 		return nil, err
 	}
 	return &broker{
-		uri: proxy.URI(), close: proxy.Close,
+		uri: proxy.URI(), close: func() { _ = proxy.Close() },
 		fail:    func() error { say("cutting the network"); proxy.Refuse(); return nil },
 		recover: func(context.Context) error { say("restoring the network"); proxy.Restore(); return nil },
 	}, nil

@@ -65,7 +65,7 @@ func complete(t *testing.T, snippet string) string {
 		t.Fatalf("%v in:\n%s", err, snippet)
 	}
 	header := "package snippet\n"
-	for _, name := range lo.Uniq(lo.Map(file.Unresolved, func(id *ast.Ident, _ int) string { return id.Name })) { //nolint:staticcheck // enough to find packages
+	for _, name := range lo.Uniq(lo.Map(file.Unresolved, func(id *ast.Ident, _ int) string { return id.Name })) {
 		if path, known := imports[name]; known {
 			header += fmt.Sprintf("import %s %q\n", name, path)
 		}
