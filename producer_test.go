@@ -18,6 +18,7 @@ import (
 
 	"github.com/pubsub/pubsub"
 	"github.com/pubsub/pubsub/internal/testkit"
+	"github.com/pubsub/pubsub/internal/wait"
 	"github.com/pubsub/pubsub/pubsubtest"
 )
 
@@ -217,6 +218,19 @@ func TestEachResultMatchesTheMessagesRealFate(t *testing.T) {
 		}
 		testkit.ErrorIs(t, errors.Join(errs...), pubsub.ErrRefused, pubsub.ErrUnroutable, pubsub.ErrNotSent, context.DeadlineExceeded)
 	})
+}
+
+func TestAChannelThatHasRefusedIsReplacedWithNothingResent(t *testing.T) {
+	r := rig(t)
+	sink(r, pubsub.Queue{Type: pubsub.QueueTypeClassic, Args: amqp.Table{"x-max-length": 0, "x-overflow": "reject-publish"}}, "#")
+	conn, proxy := r.Proxied()
+	p := r.Producer(conn, pubsub.ProducerOptions{Exchange: r.Topic()})
+	closing := proxy.CutOn(pubsubtest.Trigger{Method: pubsubtest.ChannelCloseOk})
+	testkit.Eventually(t, "the channel to be replaced", func() bool {
+		hasOnlyFate(t, p.Publish(r.Ctx(), "k", amqp.Publishing{}), pubsub.ErrRefused)
+		return wait.Closed(closing)
+	})
+	testkit.Equal(t, "resent", p.Stats().Resent, 0)
 }
 
 func TestUnconfirmedMessagesAreResentInOrderWithTheirIDs(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -21,7 +22,10 @@ import (
 // maxCommit bounds the copies in one commit, and so the returns that it can cause.
 const maxCommit = 512
 
-var errReturned = fmt.Errorf("%w: a binding of the retry ladder is missing", errs.ErrUnroutable)
+var (
+	errReturned = fmt.Errorf("%w: a binding of the retry ladder is missing", errs.ErrUnroutable)
+	errDropped  = fmt.Errorf("%w: a retry queue dropped a transaction's copies", errs.ErrRefused)
+)
 
 // transaction commits retry copies together with the acknowledgements of their
 // originals, many to a commit.
@@ -47,7 +51,8 @@ type staged struct {
 // group is the copies of one commit that enter one rung.
 type group struct {
 	path   ladder.Path
-	before int // the rung's length
+	before int       // the rung's length
+	since  time.Time // of that
 	copies []staged
 }
 
@@ -129,7 +134,7 @@ func (tx *transaction) prepare(copies []staged) []*group {
 		if path, ok := c.route.(ladder.Path); ok && !known && store.trusted() && (path.Ready() || path.Ensure(tx.s.ctx) == nil) {
 			if g = byRung[path.FirstQueue()]; g == nil {
 				if before, err := path.Length(tx.s.ctx); err == nil {
-					g = &group{path: path, before: before}
+					g = &group{path: path, before: before, since: time.Now()}
 					byRung[path.FirstQueue()], groups = g, append(groups, g)
 				}
 			}
@@ -169,8 +174,12 @@ func (tx *transaction) drainReturns() (returned bool) {
 
 // verify returns why a group's committed copies may not have been stored, or nil.
 func (tx *transaction) verify(g *group) error {
-	if after, err := g.path.Length(tx.s.alive); err == nil && after >= g.before+len(g.copies) {
+	switch after, err := g.path.Length(tx.s.alive); {
+	case err != nil:
+	case after >= g.before+len(g.copies):
 		return nil
+	case after == 0 && time.Since(g.since) < g.path.FirstWait()-ladder.Tick:
+		return errDropped // none of them can have left yet
 	}
 	// Most likely some have only moved on.
 	result := make(receiver, 1)

@@ -90,6 +90,14 @@ func (p Path) FirstQueue() string {
 	return name
 }
 
+// FirstWait returns how long a message stays in FirstQueue at least.
+func (p Path) FirstWait() (wait time.Duration) {
+	for r := range rungs(p.delay) {
+		wait = r.ttl()
+	}
+	return wait
+}
+
 // Length returns how many messages are waiting in FirstQueue.
 func (p Path) Length(ctx context.Context) (int, error) {
 	var length atomic.Int64 // the call may be abandoned

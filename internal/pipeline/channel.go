@@ -22,7 +22,8 @@ type channel struct {
 
 	// The pipeline's mu guards the rest.
 	trust     trust
-	confirmed bool // at least one message was
+	nackedAt  time.Time // zero until a message is nacked
+	confirmed bool      // at least one message was
 }
 
 // run owns the channel: it opens one, writes until that is lost, and starts over.

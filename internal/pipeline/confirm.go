@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"hash/maphash"
 	"maps"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -35,6 +36,9 @@ func (p *Pipeline) settle(it *Item, done *results) bool {
 	}
 	switch {
 	case !acked:
+		if ch.nackedAt.IsZero() {
+			ch.nackedAt = time.Now()
+		}
 		p.fail(it, errNacked, done)
 	case it.returned == nil:
 		p.finish(it, nil, done)

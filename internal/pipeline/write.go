@@ -138,6 +138,9 @@ func (w *writer) take() (unrouted *Item) {
 		}
 		return nil
 	}
+	if w.renewing(now) {
+		return nil
+	}
 	for it := w.queued.Front(); it != nil && bytes < socket.BatchBytes; it = w.queued.Front() {
 		if err := it.expired(now); err != nil {
 			w.abandon(it, err, &w.done)
@@ -186,6 +189,26 @@ func (w *writer) encode() {
 		}
 		it.confirm, it.written = confirm, true
 	}
+}
+
+// renewAfterNack is how long after a nack a channel is replaced. On RabbitMQ 3.10,
+// one that first meets a quorum queue during an election goes on refusing for as
+// long as the old leader is down.
+const renewAfterNack = 2 * time.Second
+
+// renewing reports whether writes must wait for a new channel. It lets the old one
+// empty first, so that nothing is resent. It needs mu.
+func (w *writer) renewing(now time.Time) bool {
+	switch age := now.Sub(w.ch.nackedAt); {
+	case w.ch.nackedAt.IsZero() || age < renewAfterNack:
+		return false
+	case w.flying.Len() == 0:
+		w.retire()
+	case age > renewAfterNack+patience:
+		w.ch.nackedAt = now // it is not emptying, so try again later
+		return false
+	}
+	return true
 }
 
 // retire closes the channel. What is in flight is resent on the next.
