@@ -49,8 +49,8 @@ type ConnectionOptions struct {
 	PublishSockets int
 	// AuditInterval is the least time between two checks that the consumers'
 	// exchanges, queues and bindings are still there; the broker does not say
-	// when an exchange is deleted. A large topology is checked less often, so
-	// that checking takes at most 2% of the time. Default 5 s; 0 turns it off.
+	// when an exchange is deleted. A topology that is slow to check is checked
+	// less often. Default 5 s; 0 turns it off.
 	AuditInterval mo.Option[time.Duration]
 	// Logger hears of trouble and of recovery from it. Default slog.Default().
 	Logger *slog.Logger

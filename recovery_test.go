@@ -125,8 +125,8 @@ func TestADeletedQueueIsDeclaredAgainWithItsBindings(t *testing.T) {
 		held := r.Next(c)
 		r.Must(lo.T2(r.Raw().QueueDelete(r.Queue, false, false, false)).B)
 		testkit.AwaitClosed(t, held.Context().Done())
-		r.Must(c.Ready(r.Ctx()))
-		r.Send(p, "k", "after")
+		// Ready would not do: the consumer can briefly subscribe to the queue that is being deleted.
+		testkit.Eventually(t, "the binding", func() bool { return len(routed(r, p, "after")) == 1 })
 		r.Must(r.Next(c).Reject(false))
 		r.Expect(c, "after")
 	})

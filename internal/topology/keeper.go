@@ -21,6 +21,8 @@ var errLinkLost = errors.New("the connection was lost")
 const (
 	auditRest = 50
 	retryRest = 4
+	// longestRest, in intervals, keeps one slow audit from putting the next off for minutes.
+	longestRest = 12
 )
 
 // Keeper holds all the topology that one connection wants. It restores it on
@@ -118,7 +120,7 @@ func (k *Keeper) tend(ctx context.Context, link *socket.Link) {
 		failing := k.round(ctx, link, audit)
 		took := time.Since(start)
 		if audit {
-			auditTimer.Reset(max(k.interval, auditRest*took))
+			auditTimer.Reset(max(k.interval, min(auditRest*took, longestRest*k.interval), retryRest*took))
 		}
 		if failing {
 			_ = wait.Sleep(ctx, max(retry.NextBackOff(), retryRest*took))
