@@ -154,6 +154,9 @@ func (p *Producer) Shutdown(ctx context.Context) error {
 	}
 	err := cmp.Or(wait.For(ctx, p.calls.Shut()), ErrClosed) // another call may cut this one short
 	abandoned := p.pipeline.Close(ErrClosed)
+	if !p.confirms { // no result has said that the broker has read anything
+		_ = wait.For(ctx, p.pipeline.Done())
+	}
 	leave(p.conn, p.conn.producers, p)
 	if abandoned == 0 {
 		return nil

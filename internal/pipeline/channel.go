@@ -28,6 +28,7 @@ type channel struct {
 
 // run owns the channel: it opens one, writes until that is lost, and starts over.
 func (p *Pipeline) run(ctx context.Context) {
+	defer close(p.done)
 	pause, missing := wait.Recovery(), false
 	for {
 		link, err := p.config.Socket.Link(ctx)
@@ -39,6 +40,9 @@ func (p *Pipeline) run(ctx context.Context) {
 		if err == nil {
 			reason := p.write(ctx, ch)
 			if reason == nil {
+				if !p.config.Confirm && !p.Stats().LastConfirmed.IsZero() {
+					ch.linger()
+				}
 				_ = ch.Close() // ends at the latest with the link
 				return
 			}
@@ -56,6 +60,19 @@ func (p *Pipeline) run(ctx context.Context) {
 		p.setStatus(Status{Err: err})
 		p.config.Health.Set(err)
 		_ = wait.Sleep(ctx, pause.NextBackOff())
+	}
+}
+
+// linger gives the broker time to store what was written without confirms. A quorum
+// queue takes publishes at low priority, and drops those that are still waiting when
+// their channel closes. Nothing but a confirm reports on them, so this waits for the
+// channel to have passed them on, and then through a few more of the broker's turns.
+func (ch *channel) linger() {
+	const turns, pause = 5, 20 * time.Millisecond
+	for range turns {
+		if ch.Qos(0, 0, false) != nil || wait.Sleep(ch.link.Context(), pause) != nil {
+			return
+		}
 	}
 }
 

@@ -63,6 +63,7 @@ type Pipeline struct {
 	status wait.Value[Status]
 	wake   wait.Signal
 	stop   context.CancelFunc
+	done   chan struct{}
 
 	// encoding is held while the driver reads messages, which never waits for the
 	// network. Whoever gives up on a message takes it first, so that no body is
@@ -83,7 +84,7 @@ type Pipeline struct {
 // New starts a Pipeline, which runs until Close.
 func New(config Config) *Pipeline {
 	ctx, stop := context.WithCancel(context.Background())
-	p := &Pipeline{config: config, wake: wait.NewSignal(), stop: stop}
+	p := &Pipeline{config: config, wake: wait.NewSignal(), stop: stop, done: make(chan struct{})}
 	go p.run(ctx)
 	return p
 }
@@ -179,6 +180,9 @@ func (p *Pipeline) Close(cause error) (abandoned int) {
 	p.status.Update(func(s *Status) { *s = Status{Closed: true} })
 	return abandoned
 }
+
+// Done is closed after Close, once the broker has closed the channel or the link has died.
+func (p *Pipeline) Done() <-chan struct{} { return p.done }
 
 // exclusively runs fn with both locks held, and then delivers its results.
 func (p *Pipeline) exclusively(fn func(*results)) {
