@@ -90,6 +90,29 @@ func (b *Broker) configure(opts BrokerOptions, seed *Broker) error {
 			return err
 		}
 	}
+	return b.linkPlugins(len(opts.Plugins) > 0)
+}
+
+// linkPlugins fills the node's plugins folder, which also holds RabbitMQ's own libraries. A node loads every plugin that
+// it sees, enabled or not, and that is half of its start-up time.
+func (b *Broker) linkPlugins(all bool) error {
+	installed := filepath.Join(b.net.sbin, "..", "plugins")
+	entries, err := os.ReadDir(installed)
+	if err != nil {
+		return err
+	}
+	if err := os.Mkdir(b.path("plugins"), 0o700); err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		name := entry.Name()
+		if !all && strings.HasPrefix(name, "rabbitmq_") && !strings.HasPrefix(name, "rabbitmq_prelaunch") {
+			continue
+		}
+		if err := os.Symlink(filepath.Join(installed, name), filepath.Join(b.path("plugins"), name)); err != nil {
+			return err
+		}
+	}
 	return nil
 }
 
@@ -115,6 +138,7 @@ func (b *Broker) env() []string {
 		"RABBITMQ_CONFIG_FILES="+b.path("absent"),
 		"RABBITMQ_ADVANCED_CONFIG_FILE="+b.path("advanced.config"),
 		"RABBITMQ_ENABLED_PLUGINS_FILE="+b.path("enabled_plugins"),
+		"RABBITMQ_PLUGINS_DIR="+b.path("plugins"),
 		"RABBITMQ_MNESIA_BASE="+b.path("data"),
 		"RABBITMQ_LOG_BASE="+b.path("log"),
 		"RABBITMQ_LOGS=-",
