@@ -44,7 +44,7 @@ type Inbox struct {
 	prefix                    string
 	isolation                 sql.IsolationLevel
 	wait, postpone, retention time.Duration
-	insert, insertBriefly     string
+	insert, insertBriefly     *sqltable.Statement
 }
 
 // NewInbox returns an inbox in db, without using db yet. Make its table with CreateTable or Schema.
@@ -62,14 +62,12 @@ func NewInbox(db *sql.DB, opts InboxOptions) (*Inbox, error) {
 		wait:      cmp.Or(opts.Wait, defaultWait),
 		postpone:  cmp.Or(opts.Postpone, defaultPostpone),
 		retention: cmp.Or(opts.Retention, defaultRetention),
-		insert: t.SQL(t.Pick(
-			`INSERT INTO {table} (key_hash, expires_at) VALUES (?, {now+?}) ON CONFLICT (key_hash) DO NOTHING`,
-			`INSERT IGNORE INTO {table} (key_hash, expires_at) VALUES (?, {now+?})`)),
 	}
 	// MariaDB goes on waiting for a lock after its client has left, unless it is told not to.
 	// MySQL reads this as a comment.
 	limit := fmt.Sprintf("/*M! SET STATEMENT innodb_lock_wait_timeout = %d FOR */ ", min(in.wait, time.Hour*24)/time.Second+1)
-	in.insertBriefly = t.Pick("", limit) + in.insert
+	insert := t.InsertNew(`(key_hash, expires_at) VALUES (?, {now+?})`)
+	in.insert, in.insertBriefly = t.Statement(insert), t.Statement(t.Pick("", limit)+insert)
 	err = errors.Join(
 		atLeast("Wait", in.wait, time.Millisecond),
 		atLeast("Postpone", in.postpone, time.Millisecond),
@@ -131,12 +129,12 @@ func (in *Inbox) Mark(ctx context.Context, tx *sql.Tx, key string) (first bool, 
 	return first, nil
 }
 
-func (in *Inbox) mark(ctx context.Context, tx *sql.Tx, insert, key string) (bool, error) {
+func (in *Inbox) mark(ctx context.Context, tx *sql.Tx, insert *sqltable.Statement, key string) (bool, error) {
 	if key == "" {
 		in.monitor.unkeyed.Add(1)
 		return true, nil
 	}
-	written, err := sqltable.Exec(ctx, tx, insert, keyHash(in.prefix+key), in.retention.Microseconds())
+	written, err := insert.Exec(ctx, tx, keyHash(in.prefix+key), in.retention.Microseconds())
 	if err != nil {
 		return false, err
 	}

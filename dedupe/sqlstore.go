@@ -6,6 +6,8 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/samber/lo"
+
 	"github.com/pubsub/pubsub/internal/sqltable"
 )
 
@@ -24,7 +26,8 @@ type SQLStoreOptions struct {
 // If the work itself is a change to that database, an Inbox is stronger and cheaper.
 type SQLStore struct {
 	*keyTable
-	claim, complete, renew, read string
+	insert, claim, complete, renew *sqltable.Statement
+	read                           string
 }
 
 // NewSQLStore returns a store in db, without using db yet. Make its table with CreateTable or Schema.
@@ -36,26 +39,27 @@ func NewSQLStore(db *sql.DB, opts SQLStoreOptions) (*SQLStore, error) {
 	t := keys.table
 	return &SQLStore{
 		keyTable: keys,
+		insert:   t.Statement(t.InsertNew(`(key_hash, owner, done, expires_at) VALUES (?, ?, FALSE, {now+?})`)),
 		claim:    upsert(t, "FALSE", t.Pick(" AND NOT held.done", " AND NOT done")),
 		complete: upsert(t, "TRUE", ""),
-		renew: t.SQL(`UPDATE {table} {by key} SET expires_at = {now+?}
+		renew: t.Statement(`UPDATE {table} {by key} SET expires_at = {now+?}
 			WHERE key_hash = ? AND owner = ? AND NOT done AND expires_at > {now}`),
-		read: t.SQL(`SELECT owner, done FROM {table} WHERE key_hash = ?`),
+		read: t.SQL(`SELECT owner, done, expires_at > {now} FROM {table} WHERE key_hash = ?`),
 	}, nil
 }
 
 // upsert returns a statement that writes a row unless a live one is in its way. The owner's
 // own row is not in its way if it also meets the condition own.
-func upsert(t *sqltable.Table, done, own string) string {
+func upsert(t *sqltable.Table, done, own string) *sqltable.Statement {
 	values := ` (key_hash, owner, done, expires_at) VALUES (?, ?, ` + done + `, {now+?}) `
 	if t.Dialect == Postgres {
-		return t.SQL(`INSERT INTO {table} AS held` + values + `ON CONFLICT (key_hash) DO UPDATE
+		return t.Statement(`INSERT INTO {table} AS held` + values + `ON CONFLICT (key_hash) DO UPDATE
 			SET owner = excluded.owner, done = excluded.done, expires_at = excluded.expires_at
 			WHERE held.expires_at <= {now} OR held.owner = excluded.owner` + own)
 	}
 	// Each assignment sees those before it. In this order none of them changes the condition.
 	free := `expires_at <= {now} OR owner = VALUES(owner)` + own
-	return t.SQL(`INSERT INTO {table}` + values + `ON DUPLICATE KEY UPDATE
+	return t.Statement(`INSERT INTO {table}` + values + `ON DUPLICATE KEY UPDATE
 		done = IF(` + free + `, VALUES(done), done),
 		owner = IF(` + free + `, VALUES(owner), owner),
 		expires_at = IF(` + free + `, VALUES(expires_at), expires_at)`)
@@ -64,38 +68,57 @@ func upsert(t *sqltable.Table, done, own string) string {
 // Claim implements Store.
 func (s *SQLStore) Claim(ctx context.Context, key, owner string, lease time.Duration) (State, error) {
 	hash := keyHash(key)
-	written, err := sqltable.Exec(ctx, s.table.DB, s.claim, hash, []byte(owner), lease.Microseconds())
+	args := []any{hash, []byte(owner), lease.Microseconds()}
+	written, err := s.insert.Exec(ctx, nil, args...)
 	if err != nil {
 		return 0, err
 	}
-	// What MySQL counts as affected depends on a connection flag, so there the row must tell.
-	if written > 0 && s.table.Dialect == Postgres {
+	if written > 0 {
 		return Yours, nil
 	}
-	type row struct {
-		owner string
-		done  bool
+	held, err := s.holder(ctx, hash)
+	if err == nil && (!held.live || held.state(owner) == Yours) {
+		// What MySQL counts as affected by this depends on a connection flag, so the row must tell.
+		if _, err = s.claim.Exec(ctx, nil, args...); err == nil {
+			held, err = s.holder(ctx, hash)
+		}
 	}
-	switch rows, err := sqltable.Select(ctx, s.table.DB, func(r *row) []any { return []any{&r.owner, &r.done} }, s.read, hash); {
-	case err != nil:
+	if err != nil {
 		return 0, err
-	case len(rows) == 1 && rows[0].done:
-		return Done, nil
-	case len(rows) == 1 && rows[0].owner == owner:
-		return Yours, nil
 	}
-	return Busy, nil
+	return held.state(owner), nil
+}
+
+// holding is a key's row, or zero if it has none.
+type holding struct {
+	owner      string
+	done, live bool
+}
+
+func (s *SQLStore) holder(ctx context.Context, hash []byte) (holding, error) {
+	rows, err := sqltable.Select(ctx, s.table.DB, func(h *holding) []any { return []any{&h.owner, &h.done, &h.live} }, s.read, hash)
+	return lo.FirstOrEmpty(rows), err
+}
+
+func (h holding) state(owner string) State {
+	switch {
+	case h.done:
+		return Done
+	case h.owner == owner:
+		return Yours
+	}
+	return Busy
 }
 
 // Renew implements Store.
 func (s *SQLStore) Renew(ctx context.Context, key, owner string, lease time.Duration) (bool, error) {
-	written, err := sqltable.Exec(ctx, s.table.DB, s.renew, lease.Microseconds(), keyHash(key), []byte(owner))
+	written, err := s.renew.Exec(ctx, nil, lease.Microseconds(), keyHash(key), []byte(owner))
 	return written > 0, err
 }
 
 // Complete implements Store.
 func (s *SQLStore) Complete(ctx context.Context, key, owner string, retention time.Duration) error {
-	_, err := sqltable.Exec(ctx, s.table.DB, s.complete, keyHash(key), []byte(owner), retention.Microseconds())
+	_, err := s.complete.Exec(ctx, nil, keyHash(key), []byte(owner), retention.Microseconds())
 	if err == nil && s.pruneDue() {
 		s.tidy(ctx)
 	}

@@ -55,8 +55,9 @@ type Options struct {
 // Outbox is a table of messages that wait to be published. It is safe for concurrent use and
 // needs no closing.
 type Outbox struct {
-	table  *sqltable.Table
-	inject func(context.Context, amqp.Table)
+	table     *sqltable.Table
+	inject    func(context.Context, amqp.Table)
+	insertOne *sqltable.Statement
 }
 
 // New returns an outbox in db, without using db yet. Make its table with CreateTable or Schema.
@@ -65,7 +66,7 @@ func New(db *sql.DB, opts Options) (*Outbox, error) {
 	if err != nil {
 		return nil, fmt.Errorf("outbox: %w", err)
 	}
-	return &Outbox{table: table, inject: opts.Inject}, nil
+	return &Outbox{table: table, inject: opts.Inject, insertOne: table.Statement(insertQuery(1))}, nil
 }
 
 // Schema returns the SQL that creates the table, for a migration tool.
@@ -124,9 +125,17 @@ func (o *Outbox) insert(ctx context.Context, tx *sql.Tx, rows []row) error {
 	for _, r := range rows {
 		args = append(args, r.format, string(r.envelope), r.body)
 	}
-	query := `INSERT INTO {table} (created_at, format, envelope, body) VALUES ` + sqltable.List("({now}, ?, ?, ?)", len(rows))
-	_, err := tx.ExecContext(ctx, o.table.SQL(query), args...)
+	var err error
+	if len(rows) == 1 {
+		_, err = o.insertOne.Run(ctx, tx, args...)
+	} else {
+		_, err = tx.ExecContext(ctx, o.table.SQL(insertQuery(len(rows))), args...)
+	}
 	return err
+}
+
+func insertQuery(rows int) string {
+	return `INSERT INTO {table} (created_at, format, envelope, body) VALUES ` + sqltable.List("({now}, ?, ?, ?)", rows)
 }
 
 func (o *Outbox) wrap(operation string, err error) error {

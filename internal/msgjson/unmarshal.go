@@ -34,6 +34,9 @@ func parse(data []byte) (any, error) {
 	if !utf8.Valid(data) { // encoding/json would replace the bytes without a word
 		return nil, errors.New("JSON is not valid UTF-8")
 	}
+	if text, ok := plainString(data); ok {
+		return text, nil
+	}
 	dec := json.NewDecoder(bytes.NewReader(data))
 	dec.UseNumber()
 	var tree any
@@ -44,6 +47,16 @@ func parse(data []byte) (any, error) {
 		return nil, errors.New("invalid JSON: text follows the value")
 	}
 	return tree, nil
+}
+
+// plainString reads a JSON string with nothing to unescape. Most properties are that, and a
+// decoder for each would be most of the cost of reading a message.
+func plainString(data []byte) (string, bool) {
+	if len(data) < 2 || data[0] != '"' || data[len(data)-1] != '"' {
+		return "", false
+	}
+	text := data[1 : len(data)-1]
+	return string(text), !bytes.ContainsFunc(text, func(r rune) bool { return r < ' ' || r == '"' || r == '\\' })
 }
 
 func decodeTable(fields object, depth int) (amqp.Table, error) {

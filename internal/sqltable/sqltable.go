@@ -110,6 +110,12 @@ func (t *Table) SQL(template string) string {
 	return out.String()
 }
 
+// InsertNew returns the template of an INSERT that skips a row whose key is taken. rows is the
+// columns and their values.
+func (t *Table) InsertNew(rows string) string {
+	return t.Pick(`INSERT INTO {table} `+rows+` ON CONFLICT DO NOTHING`, `INSERT IGNORE INTO {table} `+rows)
+}
+
 // List returns n copies of item with commas between them.
 func List(item string, n int) string {
 	return strings.TrimSuffix(strings.Repeat(item+",", n), ",")
@@ -164,8 +170,12 @@ type Querier interface {
 
 // Exec runs a statement and returns the number of rows that it affected.
 func Exec(ctx context.Context, q Querier, query string, args ...any) (int, error) {
+	return affected(ctx, func() (sql.Result, error) { return q.ExecContext(ctx, query, args...) })
+}
+
+func affected(ctx context.Context, exec func() (sql.Result, error)) (int, error) {
 	return wait.Acquire(ctx, func() (int, error) {
-		result, err := q.ExecContext(ctx, query, args...)
+		result, err := exec()
 		if err != nil {
 			return 0, err
 		}

@@ -181,6 +181,21 @@ func TestOnlyCommittedMessagesGoAndAnOpenTransactionBlocksNone(t *testing.T) {
 	})
 }
 
+// Add prepares its statement on the outbox's pool, which a caller's transaction must not depend on.
+func TestAddTakesATransactionFromAFullPoolOrAnother(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, target testdb.Target) {
+		box, publisher := newMailbox(t, target), new(scripted)
+		box.db.SetMaxOpenConns(1)
+		other := box
+		other.db = target.Open(t)
+		for i, id := range numbers(20) {
+			lo.Ternary(i%2 == 0, box, other).commit(t, named(id)...)
+		}
+		check(t, box.relay(t, publisher, outbox.RelayOptions{}).Flush(t.Context()))
+		publisher.expect(t, numbers(20)...)
+	})
+}
+
 func TestInvalidMessageIsRefusedAtOnce(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, target testdb.Target) {
 		box := newMailbox(t, target)
