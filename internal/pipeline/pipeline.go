@@ -29,8 +29,13 @@ const (
 
 // sweepEvery is how often a window that is not empty is searched for expired
 // messages and out-of-order confirms. That is far cheaper than a timer and a
-// context callback for each message.
-const sweepEvery = 10 * time.Millisecond
+// context callback for each message. A long search is put off by sweepPerItem for
+// each message, up to sweepAtLeast.
+const (
+	sweepEvery   = 10 * time.Millisecond
+	sweepPerItem = 20 * time.Microsecond
+	sweepAtLeast = 40 * time.Millisecond
+)
 
 // Config sets up a Pipeline.
 type Config struct {
@@ -217,7 +222,7 @@ func (p *Pipeline) sweep() {
 			}
 		}
 		if p.sweeping = p.stats.Count+p.orphans.count > 0 && p.closed == nil; p.sweeping {
-			p.sweeper.Reset(sweepEvery)
+			p.sweeper.Reset(min(sweepEvery+time.Duration(p.stats.Count)*sweepPerItem, sweepAtLeast))
 		}
 		p.wake.Notify() // what the writer is waiting for may have passed
 	})
