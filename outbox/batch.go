@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -31,7 +32,8 @@ func (r *Relay) relayBatch(ctx context.Context, l *lane, grace time.Duration) (m
 	var full bool
 	err = r.box.table.InTx(storing, func(tx *sql.Tx) error {
 		limit := int(l.limit.Load())
-		locked, err := r.box.lock(storing, tx, l.query, limit, lifetime)
+		small := min(r.opts.BatchBytes/limit, math.MaxInt32)
+		locked, err := r.box.lock(storing, tx, l.query, limit, small, lifetime)
 		if err != nil || len(locked) == 0 {
 			return err
 		}
@@ -39,10 +41,11 @@ func (r *Relay) relayBatch(ctx context.Context, l *lane, grace time.Duration) (m
 		if full = n == limit || n < len(locked); full {
 			l.limit.Store(int64(min(2*n, r.opts.BatchSize)))
 		}
-		rows, err := r.box.read(storing, tx, locked[:n])
-		if err != nil {
+		rows := locked[:n]
+		if err := r.box.complete(storing, tx, rows, small); err != nil {
 			return err
 		}
+		slices.SortFunc(rows, func(a, b row) int { return cmp.Compare(a.id, b.id) })
 		result = r.opts.judge(rows, r.publish(publishing, rows))
 		return r.box.record(storing, tx, result)
 	})

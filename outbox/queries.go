@@ -28,13 +28,17 @@ const idInArray = `id = ANY(CAST(? AS bigint[]))`
 // idsPerStatement stays below the 1,000 at which MariaDB turns a list into a join.
 const idsPerStatement = 999
 
+const rowSize = `OCTET_LENGTH(envelope) + OCTET_LENGTH(body)`
+
 func (o *Outbox) lockQuery(where string, skipLocked bool) string {
-	return o.table.SQL(`SELECT id, OCTET_LENGTH(envelope) + OCTET_LENGTH(body) FROM {table} {by index}
-		WHERE ` + where + ` ORDER BY retry_at, id LIMIT ? FOR UPDATE` + lo.Ternary(skipLocked, " SKIP LOCKED", ""))
+	return o.table.SQL(`SELECT id, attempts, format, ` + rowSize + `,
+		CASE WHEN ` + rowSize + ` <= ? THEN envelope END, CASE WHEN ` + rowSize + ` <= ? THEN body END
+		FROM {table} {by index} WHERE ` + where + ` ORDER BY retry_at, id LIMIT ? FOR UPDATE` + lo.Ternary(skipLocked, " SKIP LOCKED", ""))
 }
 
-// lock takes the next rows for tx, and returns their ids and sizes.
-func (o *Outbox) lock(ctx context.Context, tx *sql.Tx, query string, limit int, lifetime time.Duration) ([]row, error) {
+// lock takes the next rows for tx. Those of up to small bytes come whole, and the others without
+// their envelope and body, so that the size of what is read is known beforehand.
+func (o *Outbox) lock(ctx context.Context, tx *sql.Tx, query string, limit, small int, lifetime time.Duration) ([]row, error) {
 	if o.table.Dialect == Postgres {
 		// The timeout frees the rows of a relay that has frozen or been cut off. The rest is
 		// because a queue's statistics are always stale: a plan made for an empty table would
@@ -46,22 +50,26 @@ func (o *Outbox) lock(ctx context.Context, tx *sql.Tx, query string, limit int, 
 			return nil, err
 		}
 	}
-	return sqltable.Select(ctx, tx, func(r *row) []any { return []any{&r.id, &r.size} }, query, limit)
+	return sqltable.Select(ctx, tx,
+		func(r *row) []any { return []any{&r.id, &r.attempts, &r.format, &r.size, &r.envelope, &r.body} }, query, small, small, limit)
 }
 
-// read returns the whole of the locked rows, in the order of their ids.
-func (o *Outbox) read(ctx context.Context, tx *sql.Tx, locked []row) ([]row, error) {
-	ids := lo.Map(locked, func(r row, _ int) int64 { return r.id })
-	slices.Sort(ids)
-	rows := make([]row, 0, len(ids))
-	err := o.forIDs(ids, func(where string, args []any) error {
-		some, err := sqltable.Select(ctx, tx,
-			func(r *row) []any { return []any{&r.id, &r.attempts, &r.format, &r.envelope, &r.body} },
-			o.table.SQL(`SELECT id, attempts, format, envelope, body FROM {table} {by key} WHERE `+where+` ORDER BY id`), args...)
-		rows = append(rows, some...)
+// complete reads what lock has left out of rows.
+func (o *Outbox) complete(ctx context.Context, tx *sql.Tx, rows []row, small int) error {
+	large := map[int64]*row{}
+	for i, r := range rows {
+		if r.size > small {
+			large[r.id] = &rows[i]
+		}
+	}
+	return o.forIDs(lo.Keys(large), func(where string, args []any) error {
+		contents, err := sqltable.Select(ctx, tx, func(r *row) []any { return []any{&r.id, &r.envelope, &r.body} },
+			o.table.SQL(`SELECT id, envelope, body FROM {table} {by key} WHERE `+where), args...)
+		for _, c := range contents {
+			large[c.id].envelope, large[c.id].body = c.envelope, c.body
+		}
 		return err
 	})
-	return rows, err
 }
 
 // record deletes the rows that were confirmed, and notes in the others what went wrong.
