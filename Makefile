@@ -9,9 +9,8 @@ GO_TEST = GOMAXPROCS=8 go test -race -count=1 -p 2 -timeout 5m $(TESTFLAGS)
 each = @failed=; for m in $(MODULES); do echo "== $$m"; (cd $$m && $(1)) || failed="$$failed $$m"; done; \
 	[ -z "$$failed" ] || { echo "$@ failed in:$$failed" >&2; exit 1; }
 
-# The packages of the current module whose tests use a single node. On 3.10 the cluster test does not pass reliably: see
-# doc/guarantees.md.
-broker_packages = go list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | awk '/\/pubsubtest/ && $$1 !~ /\/cluster$$/ {print $$1}'
+# The packages of the current module whose tests use a broker.
+broker_packages = go list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | awk '/\/pubsubtest/ {print $$1}'
 
 .PHONY: help setup test test-3.10 lint vet demo example check-install fuzz chaos bounds recovery bench bench-wide
 .NOTPARALLEL:
@@ -28,7 +27,7 @@ test: ## Set up, then run every module's tests; TESTFLAGS adds flags for go test
 
 test-3.10: export PUBSUB_RABBITMQ_HOME = $(CURDIR)/.tools/rabbitmq-$(OLD_RABBITMQ)
 test-3.10: export PUBSUB_TEST_URI =
-test-3.10: ## Run the single-node broker tests on RabbitMQ 3.10
+test-3.10: ## Run the broker tests on RabbitMQ 3.10
 	@scripts/setup.sh rabbitmq-$(OLD_RABBITMQ) redis postgres mariadb node
 	$(call each,packages=$$($(broker_packages)) && { [ -z "$$packages" ] || $(GO_TEST) $$packages; })
 

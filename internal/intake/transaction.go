@@ -38,6 +38,9 @@ var (
 type transaction struct {
 	s       *session
 	returns chan amqp.Return
+	// deaf is the rungs that have dropped this channel's copies. On RabbitMQ 3.10, one that the
+	// channel first meets without a leader does so until that node is back, though it takes a probe.
+	deaf map[string]bool
 
 	mu     sync.Mutex // guards staged
 	staged []staged
@@ -132,7 +135,7 @@ func (tx *transaction) prepare(copies []staged) []*group {
 	for _, c := range copies {
 		g, known := byPath[c.route]
 		if path, ok := c.route.(ladder.Path); ok && !known && store.trusted() && (path.Ready() || path.Ensure(tx.s.ctx) == nil) {
-			if g = byRung[path.FirstQueue()]; g == nil {
+			if g = byRung[path.FirstQueue()]; g == nil && !tx.deaf[path.FirstQueue()] {
 				if before, err := path.Length(tx.s.ctx); err == nil {
 					g = &group{path: path, before: before, since: time.Now()}
 					byRung[path.FirstQueue()], groups = g, append(groups, g)
@@ -179,6 +182,7 @@ func (tx *transaction) verify(g *group) error {
 	case after >= g.before+len(g.copies):
 		return nil
 	case after == 0 && time.Since(g.since) < g.path.FirstWait()-ladder.Tick:
+		tx.deaf[g.path.FirstQueue()] = true
 		return errDropped // none of them can have left yet
 	}
 	// Most likely some have only moved on.

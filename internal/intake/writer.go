@@ -38,7 +38,7 @@ type writer struct {
 func newWriter(s *session) *writer {
 	w := &writer{s: s, wake: wait.NewSignal(), calls: make(chan func()), done: make(chan struct{})}
 	if s.config.Transactional {
-		w.tx = &transaction{s: s, returns: s.ch.NotifyReturn(make(chan amqp.Return, maxCommit))}
+		w.tx = &transaction{s: s, returns: s.ch.NotifyReturn(make(chan amqp.Return, maxCommit)), deaf: map[string]bool{}}
 	}
 	return w
 }
