@@ -12,11 +12,12 @@ import (
 )
 
 // Settlements are sent at once when they are rare. When they are not, they wait
-// for up to linger, or until they hold half of the prefetch window that the
-// application leaves free, and then merge into a few frames. Each frame costs the
-// broker about as much as a delivery.
+// for up to linger, and merge into a few frames: each costs the broker about as much
+// as a delivery. They wait no longer once they hold half of the prefetch window that
+// the application leaves free, or a quarter if that is a worthwhile run.
 const (
 	linger     = 5 * time.Millisecond
+	worthwhile = 64
 	maxPending = 512
 )
 
@@ -46,7 +47,8 @@ func newWriter(s *session) *writer {
 // urgent reports whether holding settlements back could leave the application idle.
 func (w *writer) urgent(load settle.Load) bool {
 	prefetch := int(w.prefetch.Load())
-	return load.Pending >= maxPending || prefetch > 0 && 2*load.Pending >= prefetch-load.InHand
+	free := prefetch - load.InHand
+	return load.Pending >= maxPending || prefetch > 0 && load.Pending >= min((free+1)/2, max(free/4, worthwhile))
 }
 
 // notify is told the load after each new settlement.
