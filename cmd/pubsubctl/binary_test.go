@@ -36,8 +36,8 @@ type rig struct {
 }
 
 // newRig buries n messages, with the ids 0, 1 and so on. Each third has a hostile cause and key.
-func newRig(t *testing.T, binary string, n int) rig {
-	r := rig{Rig: testkit.Shared(t), binary: binary}
+func newRig(tb testing.TB, binary string, n int) rig {
+	r := rig{Rig: testkit.Shared(tb), binary: binary}
 	r.dead = r.Queue + ".deadLetter"
 	conn := r.Connect()
 	r.Must(conn.Declare(r.Ctx(), pubsub.Topology{Queues: []pubsub.Queue{{Name: r.Queue}}}))
@@ -97,12 +97,17 @@ func (r rig) replaying() *exec.Cmd {
 	return cmd
 }
 
-func TestBinary(t *testing.T) {
-	pubsubtest.SharedBroker(t)
-	binary := filepath.Join(t.TempDir(), "pubsubctl")
-	if out, err := exec.CommandContext(t.Context(), "go", "build", "-buildvcs=false", "-o", binary, ".").CombinedOutput(); err != nil {
-		t.Fatalf("%v: %s", err, out)
+func build(tb testing.TB) (binary string) {
+	pubsubtest.SharedBroker(tb)
+	binary = filepath.Join(tb.TempDir(), "pubsubctl")
+	if out, err := exec.CommandContext(tb.Context(), "go", "build", "-buildvcs=false", "-o", binary, ".").CombinedOutput(); err != nil {
+		tb.Fatalf("%v: %s", err, out)
 	}
+	return binary
+}
+
+func TestBinary(t *testing.T) {
+	binary := build(t)
 	test := func(name string, letters int, body func(*testing.T, rig)) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
