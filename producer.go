@@ -150,18 +150,29 @@ func (p *Producer) Stats() ProducerStats {
 // error that says how many did.
 func (p *Producer) Shutdown(ctx context.Context) error {
 	if p.pipeline.Status().Load().Closed {
+		_ = p.flush(ctx) // the call that closed it reports that
 		return nil
 	}
 	err := cmp.Or(wait.For(ctx, p.calls.Shut()), ErrClosed) // another call may cut this one short
 	abandoned := p.pipeline.Close(ErrClosed)
-	if !p.confirms { // no result has said that the broker has read anything
-		_ = wait.For(ctx, p.pipeline.Done())
-	}
+	flushed := p.flush(ctx)
 	leave(p.conn, p.conn.producers, p)
 	if abandoned == 0 {
-		return nil
+		return p.wrap(flushed)
 	}
 	return p.wrap(errs.WithCause(fmt.Errorf("closed with %d messages not confirmed: %w", abandoned, err), p.pipeline.Cause()))
+}
+
+// flush waits, after the pipeline has closed, for the broker to read what was written
+// without confirms.
+func (p *Producer) flush(ctx context.Context) error {
+	if p.confirms || p.pipeline.Stats().LastConfirmed.IsZero() {
+		return nil
+	}
+	if err := wait.For(ctx, p.pipeline.Done()); err != nil {
+		return errs.WithCause(fmt.Errorf("closed before the broker had read every message: %w", err), p.pipeline.Cause())
+	}
+	return nil
 }
 
 // Close is Shutdown with a limit of three seconds.

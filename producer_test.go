@@ -343,6 +343,17 @@ func TestClosingAProducerFlushesWhatItAccepted(t *testing.T) {
 	}
 }
 
+func TestShutdownWithoutConfirmsSaysIfTheBrokerHasNotReadEverything(t *testing.T) {
+	r := rig(t)
+	conn, proxy := r.Proxied()
+	p := r.Producer(conn, pubsub.ProducerOptions{Confirm: mo.Some(false)})
+	r.Must(p.Ready(r.Ctx()))
+	proxy.Drop(pubsubtest.ToBroker)
+	r.Send(p, r.Queue, "unread")
+	testkit.ErrorIs(t, p.Shutdown(r.Within(50*ms)), context.DeadlineExceeded)
+	proxy.Cut()
+}
+
 func TestAShutdownThatRunsOutFailsWhatIsLeft(t *testing.T) {
 	r := rig(t)
 	conn, proxy := r.Proxied()
