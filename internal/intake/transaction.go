@@ -22,9 +22,13 @@ import (
 // maxCommit bounds the copies in one commit, and so the returns that it can cause.
 const maxCommit = 512
 
+// probePatience bounds the wait for a probe's answer, during which nothing is acknowledged.
+const probePatience = 30 * time.Second
+
 var (
 	errReturned = fmt.Errorf("%w: a binding of the retry ladder is missing", errs.ErrUnroutable)
 	errDropped  = fmt.Errorf("%w: a retry queue dropped a transaction's copies", errs.ErrRefused)
+	errSilent   = fmt.Errorf("%w: a retry queue did not answer after a transaction", errs.ErrUnconfirmed)
 )
 
 // transaction commits retry copies together with the acknowledgements of their
@@ -188,13 +192,18 @@ func (tx *transaction) verify(g *group) error {
 	// Most likely some have only moved on.
 	result := make(receiver, 1)
 	probe := replica{exchange: g.path.Exchange(), msg: envelope.Probe(g.path)}
-	tx.s.config.Store.submit(tx.s.alive, probe, new(pipeline.Item), result)
+	ctx, cancel := context.WithTimeout(tx.s.alive, probePatience)
+	defer cancel()
+	tx.s.config.Store.submit(ctx, probe, new(pipeline.Item), result)
 	select {
 	case err := <-result:
 		if errors.Is(err, errs.ErrRefused) || errors.Is(err, errs.ErrUnroutable) {
 			return err
 		}
-	case <-tx.s.alive.Done():
+	case <-ctx.Done():
+	}
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return errSilent
 	}
 	return nil
 }
