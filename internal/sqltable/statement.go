@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"runtime"
+	"strings"
 	"sync/atomic"
 	"time"
 )
@@ -46,13 +47,15 @@ func (s *Statement) Run(ctx context.Context, tx *sql.Tx, args ...any) (sql.Resul
 		return s.db.ExecContext(ctx, s.query, args...)
 	case tx == nil:
 		return prepared.ExecContext(ctx, args...)
-	// Close is the one way to learn, before anything runs, that tx is from another pool.
-	case prepared == nil || tx.StmtContext(ctx, prepared).Close() != nil:
-		return tx.ExecContext(ctx, s.query, args...)
+	case prepared != nil:
+		inTx := tx.StmtContext(ctx, prepared)
+		defer inTx.Close()
+		// database/sql refuses a transaction from another pool before anything runs, with no sentinel.
+		if result, err := inTx.ExecContext(ctx, args...); err == nil || !strings.HasPrefix(err.Error(), "sql: Tx.Stmt:") {
+			return result, err
+		}
 	}
-	inTx := tx.StmtContext(ctx, prepared)
-	defer inTx.Close()
-	return inTx.ExecContext(ctx, args...)
+	return tx.ExecContext(ctx, s.query, args...)
 }
 
 func (s *Statement) prepare() {
