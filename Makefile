@@ -2,15 +2,13 @@
 MODULES := . $(sort $(patsubst %/go.mod,%,$(shell find * -mindepth 1 -name go.mod -not -path '*/testdata/*')))
 OLD_RABBITMQ := 3.10.8
 
-# GOMAXPROCS=8 brings out races that two threads never show. It would also run eight packages at once, hence -p.
-GO_TEST = GOMAXPROCS=8 go test -race -count=1 -p 2 -timeout 5m $(TESTFLAGS)
+# Two modules at a time. The one in test/ takes about as long as all the others, so it starts first.
+export TESTFLAGS
+TEST_MODULES = printf '%s\n' test $(filter-out test,$(MODULES)) | xargs -n 1 -P 2 scripts/test.sh
 
 # each runs a command in every module, and fails at the end if it failed in any.
 each = @failed=; for m in $(MODULES); do echo "== $$m"; (cd $$m && $(1)) || failed="$$failed $$m"; done; \
 	[ -z "$$failed" ] || { echo "$@ failed in:$$failed" >&2; exit 1; }
-
-# The packages of the current module whose tests use a broker.
-broker_packages = go list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | awk '/\/pubsubtest/ {print $$1}'
 
 .PHONY: help setup test test-3.10 lint vet demo example check-install fuzz chaos bounds recovery bench bench-wide
 .NOTPARALLEL:
@@ -23,13 +21,14 @@ setup: ## Install the servers that are missing; ONLY="rabbitmq redis" picks some
 
 test: ## Set up, then run every module's tests; TESTFLAGS adds flags for go test
 	@scripts/setup.sh
-	$(call each,$(GO_TEST) ./...)
+	@$(TEST_MODULES)
 
 test-3.10: export PUBSUB_RABBITMQ_HOME = $(CURDIR)/.tools/rabbitmq-$(OLD_RABBITMQ)
 test-3.10: export PUBSUB_TEST_URI =
+test-3.10: export BROKER_ONLY = 1
 test-3.10: ## Run the broker tests on RabbitMQ 3.10
 	@scripts/setup.sh rabbitmq-$(OLD_RABBITMQ) redis postgres mariadb node
-	$(call each,packages=$$($(broker_packages)) && { [ -z "$$packages" ] || $(GO_TEST) $$packages; })
+	@$(TEST_MODULES)
 
 lint: export PATH := $(CURDIR)/.tools/golangci-lint/bin:$(PATH)
 lint: ## Run golangci-lint on every module

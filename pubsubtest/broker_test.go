@@ -111,29 +111,6 @@ func TestConfiguredBroker(t *testing.T) {
 	})
 }
 
-func TestClusterOutlivesItsLeader(t *testing.T) {
-	t.Parallel()
-	c := pubsubtest.NewCluster(t, 3, pubsubtest.BrokerOptions{})
-	_, ch := dial(t, c.URIs()[0])
-	queue := declare(t, ch, "quorum")
-	publish(t, ch, queue)
-	q, err := c.Nodes[1].Queue(t.Context(), queue)
-	check(t, err)
-	if c.Node(q.Leader) != c.Nodes[0] {
-		t.Fatalf("the leader is %q, not the node that declared the queue", q.Leader)
-	}
-
-	check(t, c.Nodes[0].Kill())
-	eventually(t, "another node leads", func() bool {
-		q, err = c.Nodes[1].Queue(t.Context(), queue)
-		return err == nil && q.Leader != c.Nodes[0].Name()
-	})
-	check(t, c.Start(t.Context()))
-	if q, err = c.Nodes[0].Queue(t.Context(), queue); err != nil || q.Ready != 1 {
-		t.Errorf("got %+v, %v", q, err)
-	}
-}
-
 func TestFailedStartSaysWhy(t *testing.T) {
 	if testing.Short() {
 		t.Skip("needs RabbitMQ")

@@ -98,11 +98,11 @@ func (tr *traffic) kill(r *testkit.Rig, node *pubsubtest.Broker, check func()) {
 	r.Must(node.Kill())
 	if tr.old {
 		tr.awaitConfirms(r)
-		r.Must(node.Start(r.T.Context()))
+		r.Must(tr.cluster.Start(r.T.Context()))
 	}
 	tr.awaitFlow(r)
 	check()
-	r.Must(node.Start(r.T.Context()))
+	r.Must(tr.cluster.Start(r.T.Context()))
 }
 
 func (tr *traffic) awaitConfirms(r *testkit.Rig) {

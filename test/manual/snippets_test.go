@@ -55,11 +55,8 @@ func snippets(page string) []string {
 	return lo.Map(goBlock.FindAllStringSubmatch(string(lo.Must(os.ReadFile(page))), -1), func(match []string, _ int) string { return match[1] })
 }
 
-// complete makes a file of a snippet, which is a whole program or top-level declarations.
+// complete makes a file of top-level declarations.
 func complete(t *testing.T, snippet string) string {
-	if strings.HasPrefix(snippet, "package ") {
-		return snippet
-	}
 	file, err := parser.ParseFile(token.NewFileSet(), "", "package snippet\n"+snippet, 0)
 	if err != nil {
 		t.Fatalf("%v in:\n%s", err, snippet)
@@ -80,22 +77,30 @@ func scratch(t *testing.T) string {
 	return dir
 }
 
-func write(dir, name, source string) string {
+// write makes a package of the sources, a file for each.
+func write(dir, name string, sources ...string) string {
 	dir = filepath.Join(dir, name)
 	lo.Must0(os.Mkdir(dir, 0o700))
-	lo.Must0(os.WriteFile(filepath.Join(dir, "snippet.go"), []byte(source), 0o600))
+	for i, source := range sources {
+		lo.Must0(os.WriteFile(filepath.Join(dir, fmt.Sprintf("snippet%d.go", i+1)), []byte(source), 0o600))
+	}
 	return "./" + dir
 }
 
+// A page's snippets are one package, unless they are whole programs.
 func TestEveryGoSnippetCompiles(t *testing.T) {
 	dir, args := scratch(t), []string{"build"}
 	for _, page := range pages() {
-		for i, snippet := range snippets(page) {
-			args = append(args, write(dir, fmt.Sprintf("%s-%d", filepath.Base(page), i+1), complete(t, snippet)))
+		programs, parts := lo.FilterReject(snippets(page), func(s string, _ int) bool { return strings.HasPrefix(s, "package ") })
+		for i, program := range programs {
+			args = append(args, write(dir, fmt.Sprintf("%s-%d", filepath.Base(page), i+1), program))
+		}
+		if len(parts) > 0 {
+			args = append(args, write(dir, filepath.Base(page), lo.Map(parts, func(s string, _ int) string { return complete(t, s) })...))
 		}
 	}
 	if out, err := exec.CommandContext(t.Context(), "go", args...).CombinedOutput(); err != nil || len(args) < 10 {
-		t.Fatalf("%d snippets: %v\n%s", len(args)-1, err, out)
+		t.Fatalf("%d packages: %v\n%s", len(args)-1, err, out)
 	}
 }
 

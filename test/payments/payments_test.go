@@ -16,6 +16,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/samber/lo"
+
 	"github.com/pubsub/pubsub"
 	"github.com/pubsub/pubsub/dedupe"
 	"github.com/pubsub/pubsub/internal/sqltable"
@@ -172,21 +174,37 @@ func (b *bank) transfer(first, end int, finish func(*sql.Tx) error) error {
 	}
 	defer func() { _ = tx.Rollback() }()
 	var msgs []pubsub.Message
+	var paid []payment
 	for id := first; id < end; id++ {
 		p := nth(id)
-		if err := b.config.book(b.ctx, tx, "_debits", p); err != nil {
-			return err
-		}
+		paid = append(paid, p)
 		msg := pubsub.Message{RoutingKey: b.config.Name}
 		if msg.Body, err = json.Marshal(p); err != nil {
 			return err
 		}
 		msgs = append(msgs, msg)
 	}
+	if err := b.debit(tx, paid); err != nil {
+		return err
+	}
 	if err := b.box.Add(b.ctx, tx, msgs...); err != nil {
 		return err
 	}
 	return finish(tx)
+}
+
+// debit books many payments in one statement.
+func (b *bank) debit(tx *sql.Tx, paid []payment) error {
+	var entries, amounts, touched []string
+	for account, own := range lo.GroupBy(paid, func(p payment) int { return p.Account }) {
+		entries = append(entries, fmt.Sprintf("WHEN %d THEN %d", account, len(own)))
+		amounts = append(amounts, fmt.Sprintf("WHEN %d THEN %d", account, lo.SumBy(own, func(p payment) int { return p.Amount })))
+		touched = append(touched, fmt.Sprint(account))
+	}
+	_, err := tx.ExecContext(b.ctx, fmt.Sprintf(
+		"UPDATE %s_debits SET entries = entries + CASE account %s END, balance = balance + CASE account %s END WHERE account IN (%s)",
+		b.config.Name, strings.Join(entries, " "), strings.Join(amounts, " "), strings.Join(touched, ",")))
+	return err
 }
 
 func (b *bank) killConsumers() error { return restart(b.consumers...) }
@@ -222,7 +240,7 @@ func (b *bank) killRelayBeforeItDeletes() error {
 const extraPayments = 10
 
 func (b *bank) await(what string, holds func() (bool, error)) error {
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
 		for _, p := range slices.Concat(b.relays, b.consumers) {
 			if err := p.died(); err != nil {
 				return err

@@ -109,7 +109,7 @@ func consume(ctx context.Context, c config, db *sql.DB, conn *pubsub.Connection)
 	queue := pubsub.ConsumerOptions{Queue: pubsub.Queue{Name: c.Name}}
 	opts := pubsub.HandleOptions{Concurrency: 4}
 	credit := func(ctx context.Context, p payment, _ pubsub.Delivery) error {
-		return c.book(ctx, db, "_credits", p)
+		return c.book(ctx, db, p)
 	}
 	if c.Inbox {
 		inbox, err := dedupe.NewInbox(db, c.inbox())
@@ -118,7 +118,7 @@ func consume(ctx context.Context, c config, db *sql.DB, conn *pubsub.Connection)
 		}
 		opts.Middleware = []pubsub.Middleware{inbox.Middleware(nil)}
 		credit = func(ctx context.Context, p payment, _ pubsub.Delivery) error {
-			return c.book(ctx, dedupe.Tx(ctx), "_credits", p)
+			return c.book(ctx, dedupe.Tx(ctx), p)
 		}
 	} else {
 		queue.RetryStrategy = pubsub.NewConstantRetryStrategy(100, 100*time.Millisecond)
@@ -130,8 +130,8 @@ func consume(ctx context.Context, c config, db *sql.DB, conn *pubsub.Connection)
 	return consumer.Handle(ctx, pubsub.JSON(credit), opts)
 }
 
-func (c config) book(ctx context.Context, q sqltable.Querier, table string, p payment) error {
-	query := "UPDATE " + c.Name + table + " SET entries = entries + 1, balance = balance + "
+func (c config) book(ctx context.Context, q sqltable.Querier, p payment) error {
+	query := "UPDATE " + c.Name + "_credits SET entries = entries + 1, balance = balance + "
 	if c.Dialect == outbox.Postgres {
 		query += "$1 WHERE account = $2"
 	} else {
