@@ -141,6 +141,17 @@ func TestDeadLetterCarriesItsFate(t *testing.T) {
 	})
 }
 
+func TestGivingUpIsLoggedOnceAndNamesAMissingStrategy(t *testing.T) {
+	r := rig(t)
+	p, c := r.Pair(r.Connect(), pubsub.ConsumerOptions{})
+	r.Send(p, "k", "first", "second")
+	first := r.Next(c)
+	r.Must(first.RejectWithRetry(time.Second))
+	r.Must(r.Next(c).DeadLetter(errors.New("too soon for another warning")))
+	testkit.Equal(t, "the id and the cause are logged", logged(r, first.MessageId) && logged(r, "no RetryStrategy"), true)
+	testkit.Equal(t, "warnings", strings.Count(r.Logs.String(), "given up"), 1)
+}
+
 func TestRejectWithRetryUsesTheCallersDelayWithinTheBudget(t *testing.T) {
 	for name, strategy := range map[string]pubsub.RetryStrategy{
 		"lazy": pubsub.NewLazyRetryStrategy(2), "constant": pubsub.NewConstantRetryStrategy(2, time.Hour),

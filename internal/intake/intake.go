@@ -82,6 +82,7 @@ type Intake struct {
 	state    wait.Value[State]
 	steer    wait.Signal // the desired state has changed, or the channel is lost
 	health   *report.Condition
+	givenUp  *report.Condition
 	Counters Counters
 	last     *session    // the run goroutine's
 	ranged   atomic.Bool // the application has asked for the Outlet
@@ -100,7 +101,8 @@ type Intake struct {
 func Start(config Config) *Intake {
 	in := &Intake{
 		config: config, steer: wait.NewSignal(), done: make(chan struct{}),
-		health: report.New(config.Log, "pubsub: not consuming, retrying", "pubsub: consuming"),
+		health:  report.New(config.Log, "pubsub: not consuming, retrying", "pubsub: consuming"),
+		givenUp: report.New(config.Log, "pubsub: a message was given up", ""),
 	}
 	in.alive, in.giveUp = context.WithCancel(context.Background())
 	in.patient, in.revoke = context.WithCancel(in.alive)

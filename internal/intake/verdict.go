@@ -61,6 +61,14 @@ type Strategy func(d *amqp.Delivery, attempts int, chosen bool) (time.Duration, 
 
 var errRejected = errors.New("rejected by the consumer")
 
+// failure is why a message was given up. Its text is made only if it is logged.
+type failure struct {
+	id    string
+	cause error
+}
+
+func (f failure) Error() string { return fmt.Sprintf("message %q: %.1000v", f.id, f.cause) }
+
 // Settle carries out a verdict. Where that takes a copy, it returns as soon as
 // the copy is under way, and the original is acknowledged once that is stored.
 func (m *Message) Settle(v Verdict) error {
@@ -87,6 +95,9 @@ func (m *Message) Settle(v Verdict) error {
 	// The outcome is reported before the copy can complete a shutdown.
 	outcome, delay, cause := m.judge(v)
 	m.conclude(outcome, cause)
+	if outcome == DeadLettered || outcome == Discarded {
+		s.givenUp.Set(failure{m.Delivery.MessageId, cause})
+	}
 	switch store := s.config.Store; {
 	case outcome == Retried:
 		m.retry(delay, m.attempts+1)
@@ -109,6 +120,9 @@ func (m *Message) judge(v Verdict) (outcome Outcome, delay time.Duration, cause 
 	}
 	if cause == nil {
 		cause = errRejected
+	}
+	if v.Kind == Retry && v.Delay.IsPresent() && m.session.config.Strategy == nil {
+		cause = fmt.Errorf("%w (a retry was asked for, but the consumer has no RetryStrategy)", cause)
 	}
 	if v.Kind == Retry && m.session.config.Strategy != nil && m.attempts < envelope.MaxAttempts {
 		next, again, err := m.askStrategy(v.Delay.IsPresent())
