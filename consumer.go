@@ -39,7 +39,7 @@ type Consumer struct {
 //
 // If the broker is reachable, the queue is declared, bound and subscribed to
 // before NewConsumer returns, and a refusal is returned. If not, that happens
-// later: see Ready.
+// later: see Ready. What was declared before a refusal stays on the broker.
 func NewConsumer(conn *Connection, name string, opts ConsumerOptions) (*Consumer, error) {
 	c := &Consumer{subject: subject{"consumer", name}, conn: conn, deliveries: make(outlet)}
 	if conn == nil {
@@ -221,6 +221,9 @@ func (c *Consumer) Stats() ConsumerStats {
 func (c *Consumer) Shutdown(ctx context.Context) error {
 	err := wait.For(ctx, c.intake.Stop())
 	if err != nil {
+		if held := c.Stats().InFlight; held > 0 {
+			err = fmt.Errorf("deliveries that were never settled go back to the queue (%d): %w", held, err)
+		}
 		c.intake.GiveUp()
 	}
 	return c.wrap(inField("shutdown", err))

@@ -58,7 +58,8 @@ func checkWorkers(concurrency int, timeout time.Duration) error {
 
 // Handle runs h for each delivery. It returns nil once ctx has ended or the
 // consumer has closed, and running handlers have finished. What had not started by
-// then goes back to the queue.
+// then goes back to the queue. To bound the wait for a handler that does not finish,
+// set Timeout, or call Shutdown with a deadline while Handle is still running.
 //
 // A consumer runs one Handle or HandleBatch at a time.
 func (c *Consumer) Handle(ctx context.Context, h Handler, opts HandleOptions) error {

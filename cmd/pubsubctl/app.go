@@ -148,6 +148,9 @@ func (a *app) report(call *call, err error) int {
 			a.screen.say("Name the queue that consumers read: %s", queue)
 		} else {
 			a.screen.say("Check the name, and the virtual host in %s", socket.Redact(a.uri))
+			if strings.HasPrefix(call.command.name, "dead ") {
+				a.screen.say("A queue has a dead-letter queue only if pubsub declared it with dead letters on.")
+			}
 		}
 		return exitNoQueue
 	}

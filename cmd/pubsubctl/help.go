@@ -53,7 +53,7 @@ pubsubctl dead replay orders --key "order.*" --rate 200`,
 		about: `Writes dead letters to standard output as JSON Lines, which publish reads.
 It changes nothing.`,
 		examples: `pubsubctl dead export orders > orders.jsonl
-pubsubctl dead export orders --id 7f3a | jq .`,
+pubsubctl dead export orders --id rqx3a4brOpaBVla5adCRfA | jq .`,
 		flags: selectionFlags, run: export,
 	},
 	{
@@ -68,7 +68,12 @@ pubsubctl dead purge orders --older-than 30d --yes`,
 		name: "publish", argument: "[FILE]", summary: "publish JSON Lines",
 		about: `Publishes JSON Lines from FILE or standard input, with confirms. An exported
 dead letter goes back to its own queue alone; any other line, to its exchange
-and routing_key. A bad line is reported by its number; the rest are published.`,
+and routing_key. A bad line is reported by its number; the rest are published.
+
+A line is one object. The payload is a string in body, or in body_base64. The
+other fields are exchange, routing_key, headers, message_id, correlation_id,
+timestamp, type, content_type, content_encoding, delivery_mode, priority,
+reply_to, expiration, user_id and app_id.`,
 		examples: `pubsubctl publish orders.jsonl --dry-run
 pubsubctl publish orders.jsonl --queue orders.staging
 echo '{"routing_key":"orders","body":"hello"}' | pubsubctl publish`,

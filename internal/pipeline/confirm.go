@@ -48,7 +48,11 @@ func (p *Pipeline) settle(it *Item, done *results) bool {
 		p.unfly(it)
 		p.queued.PushBack(&it.node, it)
 	default:
-		p.fail(it, fmt.Errorf("%w: bind a queue, or set AllowUnroutable (the broker said %q)", errs.ErrUnroutable, it.returned.Reason), done)
+		cure := "bind a queue, or set AllowUnroutable"
+		if it.Exchange == amqp.DefaultExchange {
+			cure = "the default exchange takes a queue's name as the key: declare that queue, or set ProducerOptions.Exchange"
+		}
+		p.fail(it, fmt.Errorf("%w: %s (the broker said %q)", errs.ErrUnroutable, cure, it.returned.Reason), done)
 	}
 	return true
 }

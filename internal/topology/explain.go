@@ -82,11 +82,22 @@ func (q Queue) explain(err error) error {
 		cure = "set Queue.Type or Queue.Existing"
 	case arg != "":
 		what = fmt.Sprintf("exists with a different %q", arg)
-		cure = "set Queue.Existing to use it as it is, or make Queue.Type, Queue.Args and EnableDeadLetter match"
+		cure = "set Queue.Existing to use it as it is, or match it with " + optionsBehind(arg)
 	default:
 		what, cure = "cannot be declared", "check Queue.Type, Queue.Durable and Queue.Args"
 	}
 	return &errs.Refusal{What: fmt.Sprintf("queue %q %s", q.Name, what), Cure: cure, Err: reply}
+}
+
+// optionsBehind names the options that decide a queue's argument, which the user may never have heard of.
+func optionsBehind(arg string) string {
+	switch arg {
+	case deadLetterExchangeArg, deadLetterKeyArg:
+		return "EnableDeadLetter, which sets that and is on by default, or Queue.Args"
+	case deadLetterStrategyArg, deliveryLimitArg, amqp.QueueOverflowArg:
+		return "Queue.Type, EnableDeadLetter or Queue.Args: a quorum queue with dead letters has that by default"
+	}
+	return "Queue.Args, or the field of Queue that has that name"
 }
 
 func permissionCure(o Ownership, field string) string {
