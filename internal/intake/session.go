@@ -181,6 +181,7 @@ func (s *session) fetch(m *Message) bool {
 		return false
 	}
 	m.attempts = envelope.Restore(&m.Delivery, s.queue)
+	s.config.Store.doubts.notice(m)
 	return true
 }
 

@@ -42,7 +42,8 @@ type Store struct {
 	once      sync.Once
 	pipeline  *pipeline.Pipeline // nil if closed before its first use
 	rescues   wait.Value[int]    // copies under way whose original is gone
-	refusedAt atomic.Int64       // Unix nanoseconds
+	doubts    doubts
+	refusedAt atomic.Int64 // Unix nanoseconds
 	failing   atomic.Bool
 }
 

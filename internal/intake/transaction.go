@@ -10,6 +10,7 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+	"github.com/samber/lo"
 
 	"github.com/pubsub/pubsub/internal/envelope"
 	"github.com/pubsub/pubsub/internal/errs"
@@ -19,8 +20,13 @@ import (
 	"github.com/pubsub/pubsub/internal/socket"
 )
 
-// maxCommit bounds the copies in one commit, and so the returns that it can cause.
-const maxCommit = 512
+const (
+	// maxCommit bounds the copies in one commit, and so the returns that it can cause.
+	maxCommit = 512
+	// maxOldCommit is the bound on RabbitMQ 3. There a quorum queue stores so many in one turn, and
+	// drops what is left if the connection is lost just then: see doubt.
+	maxOldCommit = 16
+)
 
 // probePatience bounds the wait for a probe's answer, during which nothing is acknowledged.
 const probePatience = 30 * time.Second
@@ -41,6 +47,7 @@ var (
 // copies go through the Store for a while, where they cannot be lost.
 type transaction struct {
 	s       *session
+	old     bool // the broker is RabbitMQ 3
 	returns chan amqp.Return
 	// deaf is the rungs that have dropped this channel's copies. On RabbitMQ 3.10, one that the
 	// channel first meets without a leader does so until that node is back, though it takes a probe.
@@ -63,6 +70,13 @@ type group struct {
 	copies []staged
 }
 
+func newTransaction(s *session) *transaction {
+	return &transaction{
+		s: s, old: strings.HasPrefix(s.link.Version(), "3."),
+		returns: s.ch.NotifyReturn(make(chan amqp.Return, maxCommit)), deaf: map[string]bool{},
+	}
+}
+
 // stage adds the copy of a claimed message to the next commit.
 func (tx *transaction) stage(m *Message, c replica) {
 	tx.mu.Lock()
@@ -82,7 +96,7 @@ func (tx *transaction) pending() int {
 func (tx *transaction) take() []staged {
 	tx.mu.Lock()
 	defer tx.mu.Unlock()
-	n := min(len(tx.staged), maxCommit)
+	n := min(len(tx.staged), lo.Ternary(tx.old, maxOldCommit, maxCommit))
 	taken := slices.Clone(tx.staged[:n])
 	tx.staged = slices.Delete(tx.staged, 0, n)
 	return taken
@@ -120,6 +134,8 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 			if reply.Code != amqp.NotFound {
 				store.refused(reply)
 			}
+		case tx.old:
+			tx.doubt(g)
 		}
 		if lost != nil {
 			g.path.Broken()

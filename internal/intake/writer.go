@@ -5,8 +5,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/pubsub/pubsub/internal/settle"
 	"github.com/pubsub/pubsub/internal/wait"
 )
@@ -39,7 +37,7 @@ type writer struct {
 func newWriter(s *session) *writer {
 	w := &writer{s: s, wake: wait.NewSignal(), calls: make(chan func()), done: make(chan struct{})}
 	if s.config.Transactional {
-		w.tx = &transaction{s: s, returns: s.ch.NotifyReturn(make(chan amqp.Return, maxCommit)), deaf: map[string]bool{}}
+		w.tx = newTransaction(s)
 	}
 	return w
 }

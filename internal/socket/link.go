@@ -54,6 +54,12 @@ func (l *Link) Alive() bool { return !l.wire.failed.Load() && !l.driver.IsClosed
 // Addr returns the node's host and port.
 func (l *Link) Addr() string { return l.addr }
 
+// Version returns what the broker calls its version, such as "4.2.5".
+func (l *Link) Version() string {
+	version, _ := l.driver.Properties["version"].(string)
+	return version
+}
+
 // FrameSize returns the size that a message's properties must fit into.
 func (l *Link) FrameSize() int {
 	if size := l.driver.Config.FrameSize; size > 0 {
