@@ -9,6 +9,7 @@ import (
 type QueueInfo struct {
 	Ready     int    // messages waiting for a consumer
 	Unacked   int    // messages delivered and not yet settled
+	Moving    int    // messages that a quorum queue has dead-lettered at least once, and their target has not yet taken
 	Consumers int    // including those waiting behind a single active consumer
 	Type      string // "classic" or "quorum"
 	Leader    string // the Name of the node that runs it
@@ -36,6 +37,7 @@ func (v VHost) Queue(ctx context.Context, name string) (QueueInfo, error) {
 				[Server | _] = [S || S = {_, N} <- Servers, lists:member(N, [node() | nodes()])],
 				{ok, O, {_, Leader}} = ra:consistent_query(Server, fun rabbit_fifo:overview/1),
 				#{ready => maps:get(num_ready_messages, O), unacked => maps:get(num_checked_out, O),
+				  moving => maps:get(num_discarded, O, 0) + maps:get(num_discard_checked_out, O, 0),
 				  consumers => maps:get(num_consumers, O), type => quorum, leader => Leader};
 			rabbit_classic_queue ->
 				I = maps:from_list(rabbit_amqqueue:info(Q, [messages_ready, messages_unacknowledged, consumers])),

@@ -39,6 +39,13 @@ func runShort(t *testing.T, broker *pubsubtest.Broker, s settings) ledger.Report
 	if err != nil {
 		t.Fatal(err)
 	}
+	if lost := report.Violations[ledger.Lost]; s.confirm && len(lost) > 0 {
+		_ = ledger.Read(s.dir, func(r ledger.Record) {
+			if slices.Contains(lost[:min(len(lost), 8)], r.ID) {
+				t.Logf("%s: %s at %s, attempt %d", r.ID, r.Kind, r.At.Format(time.StampMilli), r.Attempt)
+			}
+		})
+	}
 	return report
 }
 

@@ -47,6 +47,11 @@ func TestNothingIsLostAsNodesComeAndGo(t *testing.T) {
 
 	step := func(name string, do func(*testkit.Rig)) {
 		if !t.Run(name, func(t *testing.T) { do(testkit.On(t, last)) }) {
+			queues, _ := last.Queues(r.Ctx())
+			for _, queue := range queues {
+				info, err := last.Queue(r.Ctx(), queue)
+				t.Logf("%s: %+v %v", queue, info, err)
+			}
 			t.FailNow()
 		}
 	}

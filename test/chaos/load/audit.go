@@ -22,8 +22,8 @@ func BrokerOptions(repeatMove time.Duration) pubsubtest.BrokerOptions {
 // Audit waits for the consumers to empty the queues, collects the dead letters, and has the ledger checked. The
 // producers must have stopped.
 //
-// A message on its way from one queue to the next is counted in neither, so Audit goes on looking for missing
-// messages until patience has run out.
+// A message can move between two queues as they are counted, so Audit goes on looking for missing messages
+// until patience has run out.
 func Audit(ctx context.Context, config Config, node *pubsubtest.Broker, slack, patience time.Duration) (ledger.Report, error) {
 	var dead []string
 	for _, lane := range config.Lanes {
@@ -87,7 +87,7 @@ func awaitEmpty(ctx context.Context, node *pubsubtest.Broker, skip []string) err
 		if err != nil {
 			return err
 		}
-		if info.Ready+info.Unacked == 0 {
+		if info.Ready+info.Unacked+info.Moving == 0 {
 			i, empty = i+1, empty+1
 			continue
 		}
