@@ -69,7 +69,7 @@ func TestStrategiesRetryOnScheduleAndThenDeadLetter(t *testing.T) {
 				dead := r.Take(r.Raw(), r.Queue+".deadLetter")
 				testkit.Equal(t, "body", string(dead.Body), "body")
 				testkit.Equal[any](t, "attempts", dead.Headers["x-pubsub-dead-attempts"], int32(len(tc.delays)))
-				testkit.Equal(t, "log", r.Logs.String(), "")
+				testkit.Equal(t, "the one line logged is of giving up", r.Logs.Lines() == 1 && logged(r, "given up"), true)
 			})
 		}
 	})

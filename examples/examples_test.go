@@ -17,10 +17,12 @@ import (
 
 func TestMain(m *testing.M) { pubsubtest.Main(m) }
 
+const givenUp = `.* WARN pubsub: a message was given up .*\n`
+
 // outputs has a pattern for all that each example prints. The telemetry example
 // is a server, and has a test of its own.
 var outputs = map[string]string{
-	"batch":               `acked: 2 dead letters: 1\n`,
+	"batch":               givenUp + `acked: 2 dead letters: 1\n`,
 	"bindings":            `watching tea got price.tea\nwatching coffee got price.coffee\n`,
 	"consumer":            `got hello\ngot world\ngot bye\n`,
 	"dedupe":              `sending mail-1\nsending mail-2\n`,
@@ -29,8 +31,8 @@ var outputs = map[string]string{
 	"outbox":              `booking 19.99\nbooking 5.00\n`,
 	"pool":                `(.*b books 70\n)?.*a books 500\n(.*b books 70\n)?.*a books -200\n(.*b books 70\n)?`,
 	"producer":            `one: <nil>\nasync: <nil>\nbatch: <nil> and unroutable: true\n`,
-	"retry-custom":        `newsletter attempt 0\npayment attempt 0\npayment attempt 1\npayment attempt 2\n`,
-	"retry-exponential":   `attempt 0\nattempt 1\nattempt 2\nattempt 3\ndead letters: 1\n`,
+	"retry-custom":        `newsletter attempt 0\n` + givenUp + `payment attempt 0\npayment attempt 1\npayment attempt 2\n`,
+	"retry-exponential":   `attempt 0\nattempt 1\nattempt 2\nattempt 3\n` + givenUp + `dead letters: 1\n`,
 	"retry-lazy":          `rate limited for 300ms\nrate limited for 150ms\ndone\n`,
 	"retry-transactional": `transfer attempt 0\ntransfer attempt 1\n`,
 	"shutdown":            `finished one video\nshut down; the other is back in the queue\n`,

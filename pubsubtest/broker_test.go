@@ -18,18 +18,18 @@ func TestBrokerKeepsItsDataAndPortAcrossKillAndRestart(t *testing.T) {
 	t.Parallel()
 	b := pubsubtest.NewBroker(t, pubsubtest.BrokerOptions{})
 	uri := b.URI()
-	conn, ch := dial(t, uri)
+	_, ch := dial(t, uri)
 	queue := declare(t, ch, "classic")
 	publish(t, ch, queue)
 
-	closed := conn.NotifyClose(make(chan *amqp.Error, 1))
 	check(t, b.Restart(t.Context()))
-	if err := receive(t, closed); err.Code != amqp.ConnectionForced {
-		t.Errorf("a graceful stop closed the connection with %v", err)
+	// A client cannot always tell: the node may be gone before the driver has answered its goodbye.
+	if log, err := b.Log(); !strings.Contains(log, "Stopping message store") {
+		t.Errorf("the stop was not graceful: %v\n%s", err, log)
 	}
 
-	conn, _ = dial(t, uri)
-	closed = conn.NotifyClose(make(chan *amqp.Error, 1))
+	conn, _ := dial(t, uri)
+	closed := conn.NotifyClose(make(chan *amqp.Error, 1))
 	pid := b.PID()
 	check(t, b.Kill())
 	if err := receive(t, closed); err.Server {
