@@ -6,8 +6,6 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/samber/lo"
-
 	"github.com/pubsub/pubsub/internal/sqltable"
 )
 
@@ -26,8 +24,8 @@ type SQLStoreOptions struct {
 // If the work itself is a change to that database, an Inbox is stronger and cheaper.
 type SQLStore struct {
 	*keyTable
-	insert, claim, complete, renew *sqltable.Statement
-	read                           string
+	claim, complete, renew *sqltable.Statement
+	read                   string
 }
 
 // NewSQLStore returns a store in db, without using db yet. Make its table with CreateTable or Schema.
@@ -39,12 +37,11 @@ func NewSQLStore(db *sql.DB, opts SQLStoreOptions) (*SQLStore, error) {
 	t := keys.table
 	return &SQLStore{
 		keyTable: keys,
-		insert:   t.Statement(t.InsertNew(`(key_hash, owner, done, expires_at) VALUES (?, ?, FALSE, {now+?})`)),
 		claim:    upsert(t, "FALSE", t.Pick(" AND NOT held.done", " AND NOT done")),
 		complete: upsert(t, "TRUE", ""),
 		renew: t.Statement(`UPDATE {table} {by key} SET expires_at = {now+?}
 			WHERE key_hash = ? AND owner = ? AND NOT done AND expires_at > {now}`),
-		read: t.SQL(`SELECT owner, done, expires_at > {now} FROM {table} WHERE key_hash = ?`),
+		read: t.SQL(`SELECT owner, done FROM {table} WHERE key_hash = ?`),
 	}, nil
 }
 
@@ -68,46 +65,28 @@ func upsert(t *sqltable.Table, done, own string) *sqltable.Statement {
 // Claim implements Store.
 func (s *SQLStore) Claim(ctx context.Context, key, owner string, lease time.Duration) (State, error) {
 	hash := keyHash(key)
-	args := []any{hash, []byte(owner), lease.Microseconds()}
-	written, err := s.insert.Exec(ctx, nil, args...)
+	written, err := s.claim.Exec(ctx, nil, hash, []byte(owner), lease.Microseconds())
 	if err != nil {
 		return 0, err
 	}
-	if written > 0 {
+	// What MySQL counts as affected depends on a connection flag, so there the row must tell.
+	// INSERT IGNORE would tell, but racing claims deadlock on its shared locks.
+	if written > 0 && s.table.Dialect == Postgres {
 		return Yours, nil
 	}
-	held, err := s.holder(ctx, hash)
-	if err == nil && (!held.live || held.state(owner) == Yours) {
-		// What MySQL counts as affected by this depends on a connection flag, so the row must tell.
-		if _, err = s.claim.Exec(ctx, nil, args...); err == nil {
-			held, err = s.holder(ctx, hash)
-		}
+	type row struct {
+		owner string
+		done  bool
 	}
-	if err != nil {
+	switch rows, err := sqltable.Select(ctx, s.table.DB, func(r *row) []any { return []any{&r.owner, &r.done} }, s.read, hash); {
+	case err != nil:
 		return 0, err
+	case len(rows) == 1 && rows[0].done:
+		return Done, nil
+	case len(rows) == 1 && rows[0].owner == owner:
+		return Yours, nil
 	}
-	return held.state(owner), nil
-}
-
-// holding is a key's row, or zero if it has none.
-type holding struct {
-	owner      string
-	done, live bool
-}
-
-func (s *SQLStore) holder(ctx context.Context, hash []byte) (holding, error) {
-	rows, err := sqltable.Select(ctx, s.table.DB, func(h *holding) []any { return []any{&h.owner, &h.done, &h.live} }, s.read, hash)
-	return lo.FirstOrEmpty(rows), err
-}
-
-func (h holding) state(owner string) State {
-	switch {
-	case h.done:
-		return Done
-	case h.owner == owner:
-		return Yours
-	}
-	return Busy
+	return Busy, nil
 }
 
 // Renew implements Store.
