@@ -57,7 +57,7 @@ func NewConnection(name string, opts ConnectionOptions) (*Connection, error) {
 	c.log, c.instrumentation = opts.Logger.With("connection", name), opts.Instrumentation
 	c.events.start(name, opts.Instrumentation)
 	c.sockets = socket.NewGroup(socket.GroupConfig{
-		Name: name, Dialer: opts.dialer(), BackOff: opts.Reconnect, Log: c.log,
+		Name: name, Dialer: opts.dialer(), BackOff: opts.Reconnect, Patience: opts.StallTimeout.MustGet(), Log: c.log,
 		Publishers: opts.PublishSockets, FailFast: !opts.LazyConnection, Changed: c.events.update,
 	})
 	if !opts.LazyConnection {

@@ -44,6 +44,11 @@ type ConnectionOptions struct {
 	// DialTimeout bounds the dial and handshake of one node, unless its URI has a
 	// connection_timeout. Default 10 s.
 	DialTimeout time.Duration
+	// StallTimeout is how long the broker may leave a request unanswered, or a
+	// producer without any confirm, before the socket is replaced as if it were
+	// lost. Time under an alarm does not count. While new sockets do not help, it
+	// doubles, up to eight times its value. Default 15 s; 0 waits for ever.
+	StallTimeout mo.Option[time.Duration]
 	// PublishSockets is how many sockets the producers are spread over. Each
 	// producer keeps to one, and so keeps its order. Default 1.
 	PublishSockets int
@@ -83,6 +88,7 @@ func (o ConnectionOptions) withDefaults() (ConnectionOptions, error) {
 		message.CheckLength("Config.Vhost", o.Config.Vhost),
 		notNegative("Config.Heartbeat", o.Config.Heartbeat),
 		notNegative("DialTimeout", o.DialTimeout),
+		notNegative("StallTimeout", o.StallTimeout.OrEmpty()),
 		notNegative("PublishSockets", o.PublishSockets),
 		notNegative("AuditInterval", o.AuditInterval.OrEmpty()),
 	); err != nil {
@@ -101,6 +107,7 @@ func (o ConnectionOptions) withDefaults() (ConnectionOptions, error) {
 	o.Config.Properties = message.Clone(properties)
 	o.Config.TLSClientConfig = o.Config.TLSClientConfig.Clone()
 	o.DialTimeout = cmp.Or(o.DialTimeout, 10*time.Second)
+	o.StallTimeout = mo.Some(o.StallTimeout.OrElse(15 * time.Second))
 	o.PublishSockets = cmp.Or(o.PublishSockets, 1)
 	o.AuditInterval = mo.Some(o.AuditInterval.OrElse(5 * time.Second))
 	o.Logger = cmp.Or(o.Logger, slog.Default())

@@ -136,6 +136,26 @@ func TestUnderAnAlarm(t *testing.T) {
 		testkit.Equal(t, "after the alarm", lo.ElementsMatch(got, []string{"pending", "retried"}), true)
 	})
 
+	t.Run("neither steady traffic nor the alarm is taken for a stall", func(t *testing.T) {
+		const timeout = time.Second
+		r := testkit.On(t, broker)
+		conn := r.ConnectWith(pubsub.ConnectionOptions{URI: broker.URI(), StallTimeout: mo.Some(timeout)})
+		p := r.Producer(conn, pubsub.ProducerOptions{AllowUnroutable: true}) // so that no disk is waited for
+		last := p.PublishAsync(r.Ctx(), testkit.Text(r.Queue, ""))
+		for ctx := r.Within(timeout + 200*ms); ctx.Err() == nil; {
+			next := p.PublishAsync(r.Ctx(), testkit.Text(r.Queue, ""))
+			r.Must(last.Wait(r.Ctx()))
+			last = next
+		}
+		release := raise(r, pubsubtest.MemoryAlarm)
+		testkit.Eventually(t, "a publish to be held", func() bool {
+			return errors.Is(p.PublishMessage(r.Within(timeout+200*ms), testkit.Text(r.Queue, "")), context.DeadlineExceeded)
+		})
+		release()
+		r.Send(p, r.Queue, "after")
+		testkit.Equal(t, "reconnects", conn.Stats().Reconnects, 0)
+	})
+
 	// b raises the alarm, u clears it, d cuts the connection and r lets it return.
 	for _, order := range []string{"bu", "bdru", "bdur", "dbru", "bdrdru", "bubu"} {
 		t.Run("publishing resumes/"+order, func(t *testing.T) {

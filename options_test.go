@@ -40,6 +40,7 @@ func TestInvalidConnectionOptionsNameTheField(t *testing.T) {
 		"Config.Properties": {URI: uri, Config: amqp.Config{Properties: amqp.Table{"f": func() {}}}},
 		"Config.Heartbeat":  {URI: uri, Config: amqp.Config{Heartbeat: -1}},
 		"DialTimeout":       {URI: uri, DialTimeout: -1},
+		"StallTimeout":      {URI: uri, StallTimeout: mo.Some(-time.Second)},
 		"PublishSockets":    {URI: uri, PublishSockets: -1},
 		"AuditInterval":     {URI: uri, AuditInterval: mo.Some(-time.Second)},
 	} {

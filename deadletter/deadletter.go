@@ -103,8 +103,24 @@ func Purge(ctx context.Context, conn *pubsub.Connection, queue string, opts Opti
 		return Result{}, wrap(queue, ErrStopped)
 	}
 	name := topology.DeadLetterName(queue)
-	n, err := ask(ctx, conn, func(ch *amqp.Channel) (int, error) { return ch.QueuePurge(name, false) })
+	n, err := purgeAll(ctx, conn, name)
 	return Result{Total: n, Selected: n, Removed: n}, wrap(queue, explain(name, err))
+}
+
+// purgeAll does not use ask, which would take the purge of a very long queue for a stall.
+func purgeAll(ctx context.Context, conn *pubsub.Connection, name string) (int, error) {
+	link, err := mainLink(ctx, conn)
+	if err != nil {
+		return 0, err
+	}
+	ch, err := link.Channel(ctx, func(*amqp.Channel) error { return nil })
+	if err != nil {
+		return 0, err
+	}
+	return wait.Acquire(ctx, func() (int, error) {
+		defer link.CloseChannel(ch)
+		return ch.QueuePurge(name, false)
+	}, func(int) {})
 }
 
 type purger struct{}

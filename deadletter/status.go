@@ -111,15 +111,18 @@ func inspectOn(ch *amqp.Channel, name string) (amqp.Queue, error) {
 	return ch.QueueDeclarePassive(name, true, false, false, false, nil)
 }
 
-// ask makes one call on the connection's main socket. It does not repeat the call
-// after a lost link, as the broker may have acted on it.
+// ask makes one call on the connection's main socket.
 func ask[T any](ctx context.Context, conn *pubsub.Connection, call func(*amqp.Channel) (T, error)) (none T, err error) {
-	sockets, _ := bridge.Inside(conn)
-	link, err := sockets.Main().Link(ctx)
+	link, err := mainLink(ctx, conn)
 	if err != nil {
 		return none, err
 	}
 	return askOn(ctx, link, call)
+}
+
+func mainLink(ctx context.Context, conn *pubsub.Connection) (*socket.Link, error) {
+	sockets, _ := bridge.Inside(conn)
+	return sockets.Main().Link(ctx)
 }
 
 func askOn[T any](ctx context.Context, link *socket.Link, call func(*amqp.Channel) (T, error)) (T, error) {

@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"net/url"
 	"strconv"
+
+	"github.com/samber/lo"
 )
 
 // ErrNotFound means that the queue asked about does not exist.
@@ -114,6 +116,35 @@ func (v VHost) ClearPolicy(ctx context.Context, name string) error {
 	return v.eval(ctx, fmt.Sprintf("clear policy %q", name), nil, `ok = rabbit_policy:delete(VHost, %s, <<"pubsubtest">>)`, name)
 }
 
+// QueueFault is a way for a quorum queue to be unavailable while its node is up.
+type QueueFault string
+
+// The faults that a quorum queue can be given.
+const (
+	// QueueDown refuses requests and first publishes at once, as a queue does that has just lost its leader.
+	QueueDown QueueFault = "down"
+	// QueueFrozen answers nothing, as a queue does that has lost its majority.
+	QueueFrozen QueueFault = "frozen"
+)
+
+// SetQueueFault gives a fault to this node's member of a quorum queue, or takes it away. The queue keeps its messages.
+func (v VHost) SetQueueFault(ctx context.Context, queue string, fault QueueFault, on bool) error {
+	op := fmt.Sprintf("set fault of queue %q", queue)
+	var change string
+	switch fault {
+	case QueueDown:
+		change = lo.Ternary(on, `ra:stop_server(quorum_queues, Member)`, `ra:restart_server(quorum_queues, Member)`)
+	case QueueFrozen:
+		change = lo.Ternary(on, `sys:suspend(Member)`, `sys:resume(Member)`)
+	default:
+		return v.broker.wrap(op, fmt.Errorf("%q is neither QueueDown nor QueueFrozen", fault))
+	}
+	return v.eval(ctx, op, nil, findQueue+`
+		amqqueue:get_type(Q) =:= rabbit_quorum_queue orelse error(not_a_quorum_queue),
+		Member = {element(1, amqqueue:get_pid(Q)), node()},
+		ok = `+change, queue)
+}
+
 // eval is Broker.eval with the variable VHost bound.
 func (v VHost) eval(ctx context.Context, op string, result any, code string, args ...string) error {
 	return v.broker.wrap(fmt.Sprintf("vhost %q: %s", v.name, op),
@@ -128,6 +159,11 @@ func (b *Broker) SetPermissions(ctx context.Context, user string, p Permissions)
 // SetPolicy is VHost.SetPolicy in the default virtual host.
 func (b *Broker) SetPolicy(ctx context.Context, p Policy) error {
 	return b.VHost("/").SetPolicy(ctx, p)
+}
+
+// SetQueueFault is VHost.SetQueueFault in the default virtual host.
+func (b *Broker) SetQueueFault(ctx context.Context, queue string, fault QueueFault, on bool) error {
+	return b.VHost("/").SetQueueFault(ctx, queue, fault, on)
 }
 
 // ClearPolicy is VHost.ClearPolicy in the default virtual host.

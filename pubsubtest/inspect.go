@@ -22,15 +22,18 @@ type BindingInfo struct {
 	Args       map[string]any // as JSON holds them, so numbers are float64; nil if there are none
 }
 
+// findQueue binds Q to the queue that is named by the first argument.
+const findQueue = `
+	Q = case rabbit_amqqueue:lookup(rabbit_misc:r(VHost, queue, %s)) of
+		{ok, Found} -> Found;
+		{error, not_found} -> throw(not_found)
+	end,`
+
 // Queue returns the current state of a classic or quorum queue, or ErrNotFound.
 func (v VHost) Queue(ctx context.Context, name string) (QueueInfo, error) {
 	var info QueueInfo
 	// For a quorum queue rabbit_amqqueue:info gives figures that are seconds old, so ask its state machine.
-	err := v.eval(ctx, fmt.Sprintf("queue %q", name), &info, `
-		Q = case rabbit_amqqueue:lookup(rabbit_misc:r(VHost, queue, %s)) of
-			{ok, Found} -> Found;
-			{error, not_found} -> throw(not_found)
-		end,
+	err := v.eval(ctx, fmt.Sprintf("queue %q", name), &info, findQueue+`
 		case amqqueue:get_type(Q) of
 			rabbit_quorum_queue ->
 				Servers = [{element(1, amqqueue:get_pid(Q)), N} || N <- maps:get(nodes, amqqueue:get_type_state(Q))],

@@ -230,7 +230,7 @@ func (s *session) close() {
 	go func() {
 		defer close(finished)
 		_ = s.writer.do(context.Background(), s.barrier)
-		_ = s.ch.Close()
+		s.link.CloseChannel(s.ch)
 		<-s.writer.done
 	}()
 	select {

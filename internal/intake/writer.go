@@ -60,7 +60,7 @@ func (w *writer) notify(load settle.Load) {
 func (w *writer) do(ctx context.Context, fn func() error) error {
 	result := make(chan error, 1)
 	select {
-	case w.calls <- func() { result <- fn() }:
+	case w.calls <- func() { result <- w.s.link.Ask("a change of subscription", fn) }:
 	case <-w.s.ctx.Done():
 		return context.Cause(w.s.ctx)
 	case <-ctx.Done():

@@ -24,6 +24,7 @@ type channel struct {
 	trust     trust
 	nackedAt  time.Time // zero until a message is nacked
 	confirmed bool      // at least one message was
+	owedSince time.Time // when a sweep first found messages flying after the last answer, or zero
 }
 
 // run owns the channel: it opens one, writes until that is lost, and starts over.
@@ -43,7 +44,7 @@ func (p *Pipeline) run(ctx context.Context) {
 				if !p.config.Confirm && !p.Stats().LastConfirmed.IsZero() {
 					ch.linger()
 				}
-				_ = ch.Close() // ends at the latest with the link
+				link.CloseChannel(ch.Channel)
 				return
 			}
 			explained = p.recover(ch, reason) || time.Since(born) >= wait.Stable
@@ -60,6 +61,19 @@ func (p *Pipeline) run(ctx context.Context) {
 		p.setStatus(Status{Err: err})
 		p.config.Health.Set(err)
 		_ = wait.Sleep(ctx, pause.NextBackOff())
+	}
+}
+
+// watch has the link replaced if the broker stops answering. It needs mu.
+func (p *Pipeline) watch(now time.Time) {
+	switch ch := p.channel; {
+	case ch == nil || !p.config.Confirm:
+	case p.flying.Len() == 0:
+		ch.owedSince = time.Time{}
+	case ch.owedSince.IsZero():
+		ch.owedSince = now
+	default:
+		ch.link.Owes("a publish", ch.owedSince)
 	}
 }
 

@@ -30,6 +30,7 @@ func (p *Pipeline) settle(it *Item, done *results) bool {
 		p.match(<-ch.returns)
 	}
 	ch.trust.answered(it)
+	ch.owedSince = time.Time{}
 	if !ch.confirmed {
 		ch.confirmed = true
 		ch.link.MarkUseful()

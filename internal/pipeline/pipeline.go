@@ -221,6 +221,7 @@ func (p *Pipeline) sweep() {
 				}
 			}
 		}
+		p.watch(now)
 		if p.sweeping = p.stats.Count+p.orphans.count > 0 && p.closed == nil; p.sweeping {
 			p.sweeper.Reset(min(sweepEvery+time.Duration(p.stats.Count)*sweepPerItem, sweepAtLeast))
 		}

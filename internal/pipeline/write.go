@@ -214,7 +214,7 @@ func (w *writer) renewing(now time.Time) bool {
 // retire closes the channel. What is in flight is resent on the next.
 func (w *writer) retire() {
 	w.retired = true
-	go w.ch.Close() // it ends at the latest with the link
+	go w.ch.link.CloseChannel(w.ch.Channel)
 }
 
 // route prepares the topology for one message, and reports whether to go on.

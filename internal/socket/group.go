@@ -46,6 +46,7 @@ type GroupConfig struct {
 	Name       string
 	Dialer     *Dialer
 	BackOff    func() backoff.BackOff
+	Patience   time.Duration // with a broker that does not answer; 0 is endless
 	Log        *slog.Logger
 	Publishers int
 	FailFast   bool          // give up if the very first dial fails
@@ -143,7 +144,7 @@ func (g *Group) open(role string, failFast bool) *Socket {
 	}
 	s := newSocket(config{
 		name: fmt.Sprintf("%s (%s)", g.config.Name, role), dialer: g.config.Dialer, backOff: g.config.BackOff,
-		log: g.config.Log.With("socket", role), failFast: failFast, changed: g.changed,
+		patience: g.config.Patience, log: g.config.Log.With("socket", role), failFast: failFast, changed: g.changed,
 	}, stop)
 	g.sockets = append(g.sockets, s)
 	go s.run(ctx)

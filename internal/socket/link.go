@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -26,6 +27,8 @@ type Link struct {
 	wire   *wire
 	addr   string
 	node   int
+	born   time.Time
+	stall  stall
 
 	ctx    context.Context
 	end    context.CancelFunc
@@ -37,7 +40,7 @@ type Link struct {
 
 func newLink(driver *amqp.Connection, w *wire, addr string) *Link {
 	l := &Link{
-		driver: driver, wire: w, addr: addr,
+		driver: driver, wire: w, addr: addr, born: time.Now(),
 		turns: make(chan struct{}, callers),
 		idle:  make(chan *amqp.Channel, callers),
 	}
@@ -92,16 +95,22 @@ func (l *Link) Channel(ctx context.Context, prepare func(*amqp.Channel) error) (
 		if err != nil {
 			return nil, err
 		}
-		if err := prepare(ch); err != nil {
-			_ = ch.Close()
+		if err := l.Ask("the set-up of a channel", func() error { return prepare(ch) }); err != nil {
+			l.CloseChannel(ch)
 			return nil, err
 		}
 		return ch, nil
-	}, func(late *amqp.Channel) { _ = late.Close() })
+	}, l.CloseChannel)
 }
 
-func (l *Link) open() (*amqp.Channel, error) {
-	ch, err := l.driver.Channel()
+// CloseChannel returns when the broker has closed ch, or the link has died.
+func (l *Link) CloseChannel(ch *amqp.Channel) { _ = l.Ask("the closing of a channel", ch.Close) }
+
+func (l *Link) open() (ch *amqp.Channel, err error) {
+	err = l.Ask("the opening of a channel", func() (err error) {
+		ch, err = l.driver.Channel()
+		return err
+	})
 	switch {
 	case errors.Is(err, amqp.ErrChannelMax):
 		return nil, fmt.Errorf("no channel is free: raise channel_max, or use a second Connection: %w", err)
@@ -130,11 +139,21 @@ func (l *Link) Call(fn func(*amqp.Channel) error) error {
 			return err
 		}
 	}
-	err := fn(ch)
+	err := l.Ask("a request about a queue, an exchange or a binding", func() error { return fn(ch) })
 	if !ch.IsClosed() {
 		l.idle <- ch
 	}
 	return err
+}
+
+// goodbye bounds the closing handshake, which a frozen link never answers.
+const goodbye = 500 * time.Millisecond
+
+// close ends the link politely.
+func (l *Link) close() {
+	defer l.kill()
+	defer time.AfterFunc(goodbye, l.kill).Stop()
+	_ = l.driver.Close()
 }
 
 // kill ends the link without a word to the broker, and frees every stuck call.
@@ -147,8 +166,10 @@ func (l *Link) kill() {
 // also reports whether the driver gave up on a frame, which a queued message
 // can make it do on every connection.
 func (l *Link) explain(reason *amqp.Error) (unreadable bool, cause error) {
-	network := l.wire.networkErr()
+	network, stalled := l.wire.networkErr(), l.stall.err()
 	switch {
+	case stalled != nil:
+		cause = stalled
 	case reason != nil && reason.Server:
 		cause = reason
 	case network != nil:

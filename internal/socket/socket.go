@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -16,8 +17,8 @@ import (
 	"github.com/pubsub/pubsub/internal/wait"
 )
 
-// goodbye bounds the closing handshake, which a frozen link never answers.
-const goodbye = 500 * time.Millisecond
+// quickestRestart is less than a node needs to start.
+const quickestRestart = 2 * time.Second
 
 // Status is the state of a Socket.
 type Status struct {
@@ -43,6 +44,7 @@ type config struct {
 	name     string // shown in the broker's connection list
 	dialer   *Dialer
 	backOff  func() backoff.BackOff
+	patience time.Duration // with a broker that does not answer; 0 is endless
 	log      *slog.Logger
 	failFast bool   // give up if the first dial fails
 	changed  func() // called after each change of Status
@@ -104,6 +106,22 @@ func (s *Socket) Do(ctx context.Context, fn func(*Link) error) error {
 	}
 }
 
+// MerelyCut reports whether a link was reset or closed by the network while its node ran on.
+// It dials that node, which after a crash cannot be back so soon.
+func (s *Socket) MerelyCut(ctx context.Context, link *Link) bool {
+	if err := link.wire.networkErr(); err == nil || os.IsTimeout(err) {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, quickestRestart)
+	defer cancel()
+	dialer := s.config.dialer
+	again, err := dialer.dialNode(ctx, dialer.URIs[link.node], s.config.name)
+	if err == nil {
+		again.close()
+	}
+	return err == nil
+}
+
 // Close starts closing the socket. The channel is closed when that is done,
 // which takes at most half a second.
 func (s *Socket) Close() <-chan struct{} {
@@ -125,10 +143,13 @@ func (s *Socket) run(ctx context.Context) {
 func (s *Socket) redial(ctx context.Context) error {
 	s.pause = s.config.backOff()
 	s.pause.Reset()
+	patience := s.config.patience
 	for first := true; ; first = false {
 		link, err := s.config.dialer.dial(ctx, s.config.name)
 		if err == nil {
+			link.stall.patience = patience
 			err = s.serve(ctx, link)
+			patience = link.stall.next(s.config.patience, time.Since(link.born))
 		} else if first && s.config.failFast {
 			return err
 		}
@@ -152,7 +173,7 @@ func (s *Socket) serve(ctx context.Context, link *Link) error {
 	defer link.kill()
 	closed := link.driver.NotifyClose(make(chan *amqp.Error, 1))
 	blocking := link.driver.NotifyBlocked(make(chan amqp.Blocking, 16))
-	born, status := time.Now(), Status{Link: link}
+	status := Status{Link: link}
 	s.set(status)
 	s.health.Set(nil)
 	s.alarm.Set(nil)
@@ -163,21 +184,20 @@ func (s *Socket) serve(ctx context.Context, link *Link) error {
 				blocking = nil
 				continue
 			}
+			link.stall.setBlocked(b.Active)
 			status.Blocked, status.Reason = b.Active, b.Reason
 			s.set(status)
 			s.alarm.Set(status.Cause())
 		case reason := <-closed:
 			unreadable, cause := link.explain(reason)
-			if time.Since(born) >= wait.Stable || link.useful.Load() && !unreadable {
+			if time.Since(link.born) >= wait.Stable || link.useful.Load() && !unreadable {
 				s.pause.Reset()
 			}
 			s.config.dialer.avoid(link.node)
 			return cause
 		case <-ctx.Done():
 			if !status.Blocked {
-				timer := time.AfterFunc(goodbye, link.kill)
-				defer timer.Stop()
-				_ = link.driver.Close()
+				link.close()
 			}
 			return nil
 		}

@@ -35,6 +35,7 @@ type wire struct {
 	flushed     sync.Cond
 	buf, spare  []byte
 	corks       int
+	largest     int // of the writes to conn
 	flushing    bool
 	err         error
 	networkDown bool // err came from the network, not from Close
@@ -115,7 +116,7 @@ func (w *wire) uncork() error {
 func (w *wire) flush() {
 	for len(w.buf) > 0 && w.err == nil {
 		out := w.buf
-		w.buf, w.spare = w.spare, nil
+		w.buf, w.spare, w.largest = w.spare, nil, max(w.largest, len(out))
 		w.mu.Unlock()
 		if _, err := w.conn.Write(out); err != nil {
 			w.fail(err, true)
@@ -130,6 +131,12 @@ func (w *wire) flush() {
 	}
 	w.flushing = false
 	w.flushed.Broadcast()
+}
+
+func (w *wire) largestWrite() int {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.largest
 }
 
 func (w *wire) Close() error {

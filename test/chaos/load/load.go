@@ -8,6 +8,7 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+	"github.com/samber/mo"
 
 	"github.com/pubsub/pubsub"
 	"github.com/pubsub/pubsub/test/chaos/ledger"
@@ -19,8 +20,11 @@ const (
 	longDelay  = 2*time.Second + shortDelay
 )
 
-// Heartbeat is the one connection option that is not the default, so that a black hole of seconds ends a connection.
-const Heartbeat = 2 * time.Second
+// The connection options that are not the defaults, so that faults of seconds end a connection.
+const (
+	Heartbeat    = 2 * time.Second
+	stallTimeout = 5 * time.Second
+)
 
 // Lane is one queue, and how it is consumed.
 type Lane struct {
@@ -68,7 +72,7 @@ func (l Lane) binding(turn int) []pubsub.Binding {
 func (c Config) connect(name string, log *slog.Logger) (*pubsub.Connection, error) {
 	return pubsub.NewConnection(name, pubsub.ConnectionOptions{
 		URI: c.URIs[0], FailoverURIs: c.URIs[1:], Config: amqp.Config{Heartbeat: Heartbeat},
-		LazyConnection: true, Logger: log,
+		StallTimeout: mo.Some(stallTimeout), LazyConnection: true, Logger: log,
 	})
 }
 
