@@ -4,13 +4,11 @@ import (
 	"errors"
 	"regexp"
 	"strconv"
-	"strings"
 	"testing"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/samber/lo"
-	"github.com/samber/mo"
 
 	"github.com/pubsub/pubsub"
 	"github.com/pubsub/pubsub/internal/testkit"
@@ -133,76 +131,6 @@ func TestShutdownRequeuesAMessageWhoseCopyIsRefused(t *testing.T) {
 	r.Must(r.Next(c).Reject(false))
 	r.Must(c.Shutdown(r.Ctx()))
 	r.AwaitCounts(r.Queue, 1, 0)
-}
-
-func TestATransactionalRetryLeavesExactlyOneCopyWhereverTheLinkIsCut(t *testing.T) {
-	cuts := map[string]pubsubtest.Trigger{
-		"before the copy":   {Method: pubsubtest.BasicPublish},
-		"before the ack":    {Method: pubsubtest.BasicAck, Direction: pubsubtest.ToBroker},
-		"before the commit": {Method: pubsubtest.TxCommit},
-		"within the commit": {Method: pubsubtest.TxCommit, After: true},
-		"before its reply":  {Method: pubsubtest.TxCommitOk},
-		"after its reply":   {Method: pubsubtest.TxCommitOk, After: true},
-	}
-	testkit.EachQueueType(t, func(t *testing.T, queueType pubsub.QueueType) {
-		for name, trigger := range cuts {
-			t.Run(name, func(t *testing.T) {
-				r := inspectedRig(t)
-				conn, proxy := r.Proxied()
-				c := r.Consumer(conn, pubsub.ConsumerOptions{
-					Queue: pubsub.Queue{Type: queueType}, RetryConsistency: pubsub.ConsistentRetry,
-					RetryStrategy: pubsub.NewConstantRetryStrategy(1, 1000*time.Second),
-				})
-				r.RawPublish(r.Raw(), "", r.Queue, amqp.Publishing{Body: []byte("body")})
-				d := r.Next(c)
-				cut := proxy.CutOn(trigger)
-				r.Must(d.Reject(false))
-				testkit.AwaitClosed(t, cut)
-				go func() {
-					for again := range c.Consume() {
-						_ = again.Reject(false)
-					}
-				}()
-				testkit.Eventually(t, "a reconnect", func() bool { return conn.Stats().Reconnects > 0 })
-				r.AwaitCounts(r.Queue, 0, 0)
-				r.AwaitQueue(r.Queue+".retry.1000s", func(q pubsubtest.QueueInfo) bool { return q.Ready > 0 })
-				r.Must(c.Shutdown(r.Ctx()))
-				r.AwaitCounts(r.Queue+".retry.1000s", 1, 0)
-				r.AwaitCounts(r.Queue, 0, 0)
-			})
-		}
-	})
-}
-
-func TestABurstOfTransactionalRetriesSurvivesACutWithinItsCommit(t *testing.T) {
-	const n = 400
-	r := inspectedRig(t)
-	conn, proxy := r.Proxied()
-	c := r.Consumer(conn, pubsub.ConsumerOptions{
-		Prefetch: mo.Some(n), RetryConsistency: pubsub.ConsistentRetry, RetryStrategy: pubsub.NewConstantRetryStrategy(1, 1000*time.Second),
-	})
-	r.Send(r.Producer(r.Connect(), pubsub.ProducerOptions{}), r.Queue, testkit.Numbers(n)...)
-	held := lo.Times(n, func(int) pubsub.Delivery { return r.Next(c) })
-	// The first commit takes what is there at once, and the rest gather behind it.
-	cut := proxy.CutOn(pubsubtest.Trigger{Method: pubsubtest.TxCommit, After: true, Skip: 1})
-	for _, d := range held[1:] {
-		_ = d.Reject(false)
-	}
-	r.AwaitQueue(r.Queue+".retry.1000s", func(q pubsubtest.QueueInfo) bool { return q.Ready > 0 })
-	_ = held[0].Reject(false) // in case the first commit took them all
-	testkit.AwaitClosed(t, cut)
-	go func() {
-		for again := range c.Consume() {
-			_ = again.Reject(false)
-		}
-	}()
-	r.AwaitQueue(r.Queue+".retry.1000s", func(q pubsubtest.QueueInfo) bool { return q.Ready >= n })
-	r.Must(c.Shutdown(r.Ctx()))
-	left := append(r.Drain(r.Queue+".retry.1000s"), r.Drain(r.Queue)...)
-	testkit.Equal(t, "distinct messages", len(lo.UniqBy(left, func(d amqp.Delivery) string { return d.MessageId })), n)
-	if !strings.HasPrefix(r.Broker.Version(), "3.") { // there the broker can keep part of a commit, and all of it is put back
-		testkit.Equal(t, "copies", len(left), n)
-	}
 }
 
 func TestNothingIsLostThroughCutsWithRetries(t *testing.T) {

@@ -10,13 +10,13 @@ import (
 	"github.com/pubsub/pubsub/internal/wait"
 )
 
-// When a connection is lost just after a commit, RabbitMQ 3 can keep the
-// acknowledgements and drop the copies. A rung that has not grown by enough means
-// that, or that the commit never arrived, or that the copies have moved on. In the
-// last two cases the messages show up again. Those that do not are put back, which
-// is a duplicate if another consumer has had them.
+// A commit that gets no answer can have kept the acknowledgements and lost the copies:
+// if the node crashed or stalled in the middle of it, or on RabbitMQ 3 if the link was cut
+// just after it. Otherwise it never arrived, or was carried out whole, and then the
+// messages may show up again. Those that do not are put back, which is a duplicate if
+// their delay is long or another consumer has had them.
 const (
-	commitPatience = time.Second     // for a commit that is still being carried out
+	commitPatience = time.Second     // for a broker that is well to carry out a commit
 	doubtPatience  = 5 * time.Second // for its messages to show up
 )
 
@@ -39,37 +39,55 @@ func identityOf(m *Message) identity {
 	return identity{m.Delivery.MessageId, maphash.Bytes(bodySeed, m.Delivery.Body)}
 }
 
-// doubt deals with a group whose commit got no answer. It returns once it has counted
-// the rung, which must come before the next channel's commits.
-func (tx *transaction) doubt(g *group) {
-	alive, store := tx.s.alive, tx.s.config.Store
-	var deadline time.Time
-	for deadline.IsZero() || time.Now().Before(deadline) {
-		if after, err := g.path.Length(alive); err == nil && after >= g.before+len(g.copies) {
-			return
+// doubt deals with the groups of a commit that was given so long to answer. It returns once
+// the rungs are counted and the messages looked out for, which must come before the next channel.
+func (tx *transaction) doubt(groups []*group, waited time.Duration) {
+	s := tx.s
+	cut := waited < commitPatience && s.config.Socket.MerelyCut(s.alive, s.link)
+	if cut && !tx.old {
+		return
+	}
+	for _, g := range groups {
+		// After a crash a count proves nothing, since other consumers' retries come in a burst.
+		if cut && tx.awaitGrowth(g) {
+			continue
 		}
-		if deadline.IsZero() { // the first count has waited for the broker
-			deadline = time.Now().Add(commitPatience)
-		}
-		if wait.Sleep(alive, commitPatience/50) != nil {
-			return
+		for _, c := range g.copies {
+			tx.lookOutFor(c.original)
 		}
 	}
-	for _, c := range g.copies {
-		key := identityOf(c.original)
-		seen := store.doubts.add(key)
-		store.rescues.Update(func(n *int) { *n++ })
-		go func() {
-			defer store.rescues.Update(func(n *int) { *n-- })
-			// A consumer that is stopping will see nothing more.
-			ctx, cancel := context.WithTimeout(tx.s.open, doubtPatience)
-			defer cancel()
-			if wait.For(ctx, seen) != nil {
-				store.doubts.settle(key)
-				store.rescue(c.original)
-			}
-		}()
+}
+
+// awaitGrowth reports whether a commit that may still be under way stores a group's copies.
+func (tx *transaction) awaitGrowth(g *group) bool {
+	const tries = 50
+	for range tries {
+		if after, err := g.path.Length(tx.s.alive); err == nil && g.fitsIn(after) {
+			return true
+		}
+		if wait.Sleep(tx.s.alive, commitPatience/tries) != nil {
+			break
+		}
 	}
+	return false
+}
+
+// lookOutFor puts m back in its queue, unless it shows up first.
+func (tx *transaction) lookOutFor(m *Message) {
+	store, key := tx.s.config.Store, identityOf(m)
+	seen := store.doubts.add(key)
+	store.rescues.Update(func(n *int) { *n++ })
+	go func() {
+		defer store.rescues.Update(func(n *int) { *n-- })
+		// Nothing shows up while there is no link, or once the consumer is stopping.
+		_, _ = tx.s.config.Socket.Link(tx.s.open)
+		ctx, cancel := context.WithTimeout(tx.s.open, doubtPatience)
+		defer cancel()
+		if wait.For(ctx, seen) != nil {
+			store.doubts.settle(key)
+			store.rescue(m)
+		}
+	}()
 }
 
 func (d *doubts) add(key identity) wait.Signal {

@@ -183,7 +183,7 @@ func (j *job) end(stored bool) {
 	switch {
 	case j.orphan:
 		if !stored {
-			m.session.config.Log.Error("pubsub: a message is lost: a transaction acknowledged it, and no queue took its copy",
+			m.session.config.Log.Error("pubsub: a message may be lost: it was acknowledged in a transaction, and no queue is known to have its copy",
 				"message_id", m.Delivery.MessageId)
 		}
 		j.store.rescues.Update(func(n *int) { *n-- })

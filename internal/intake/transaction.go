@@ -12,7 +12,6 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/samber/lo"
 
-	"github.com/pubsub/pubsub/internal/envelope"
 	"github.com/pubsub/pubsub/internal/errs"
 	"github.com/pubsub/pubsub/internal/ladder"
 	"github.com/pubsub/pubsub/internal/pipeline"
@@ -28,30 +27,19 @@ const (
 	maxOldCommit = 16
 )
 
-// probePatience bounds the wait for a probe's answer, during which nothing is acknowledged.
-const probePatience = 30 * time.Second
-
-var (
-	errReturned = fmt.Errorf("%w: a binding of the retry ladder is missing", errs.ErrUnroutable)
-	errDropped  = fmt.Errorf("%w: a retry queue dropped a transaction's copies", errs.ErrRefused)
-	errSilent   = fmt.Errorf("%w: a retry queue did not answer after a transaction", errs.ErrUnconfirmed)
-)
+var errReturned = fmt.Errorf("%w: a binding of the retry ladder is missing", errs.ErrUnroutable)
 
 // transaction commits retry copies together with the acknowledgements of their
 // originals, many to a commit.
 //
-// RabbitMQ commits the acknowledgement even when no queue takes the copy, and for
-// a full quorum queue it gives no sign of that. So each rung is counted before
-// and after. One that has not grown by enough is probed with a confirmed
-// publish, and if it refuses that, the originals are put back. After any refusal,
-// copies go through the Store for a while, where they cannot be lost.
+// The broker can commit an acknowledgement and lose the copy: see verify and doubt.
+// The original is then put back. After any refusal, copies go through the Store for
+// a while, where they cannot be lost.
 type transaction struct {
-	s       *session
-	old     bool // the broker is RabbitMQ 3
-	returns chan amqp.Return
-	// deaf is the rungs that have dropped this channel's copies. On RabbitMQ 3.10, one that the
-	// channel first meets without a leader does so until that node is back, though it takes a probe.
-	deaf map[string]bool
+	s         *session
+	old       bool // the broker is RabbitMQ 3
+	returns   chan amqp.Return
+	standings map[string]standing // by rung
 
 	mu     sync.Mutex // guards staged
 	staged []staged
@@ -73,7 +61,7 @@ type group struct {
 func newTransaction(s *session) *transaction {
 	return &transaction{
 		s: s, old: strings.HasPrefix(s.link.Version(), "3."),
-		returns: s.ch.NotifyReturn(make(chan amqp.Return, maxCommit)), deaf: map[string]bool{},
+		returns: s.ch.NotifyReturn(make(chan amqp.Return, maxCommit)), standings: map[string]standing{},
 	}
 }
 
@@ -112,13 +100,18 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 	if !send(false) {
 		return
 	}
-	err := s.ch.TxCommit()
+	sent := time.Now()
+	err := s.link.Ask("a commit", s.ch.TxCommit)
 	if errors.Is(err, amqp.ErrClosed) { // it closed over a publish, before the commit
 		<-s.ctx.Done()
 		err = context.Cause(s.ctx)
 	}
 	returned := tx.drainReturns()
 	reply := errs.ChannelException(err)
+	if err != nil && reply == nil && !returned && len(groups) > 0 {
+		tx.doubt(groups, time.Since(sent))
+		return
+	}
 	partial := reply != nil && strings.Contains(reply.Reason, "partial tx completion")
 	for _, g := range groups {
 		var lost error
@@ -129,13 +122,11 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 			lost = errReturned
 		case err == nil:
 			lost = tx.verify(g)
-		case reply != nil: // nothing was committed, and the originals are requeued
+		default: // nothing was committed, and the originals are requeued
 			g.path.Broken()
 			if reply.Code != amqp.NotFound {
 				store.refused(reply)
 			}
-		case tx.old:
-			tx.doubt(g)
 		}
 		if lost != nil {
 			g.path.Broken()
@@ -155,10 +146,13 @@ func (tx *transaction) prepare(copies []staged) []*group {
 	for _, c := range copies {
 		g, known := byPath[c.route]
 		if path, ok := c.route.(ladder.Path); ok && !known && store.trusted() && (path.Ready() || path.Ensure(tx.s.ctx) == nil) {
-			if g = byRung[path.FirstQueue()]; g == nil && !tx.deaf[path.FirstQueue()] {
-				if before, err := path.Length(tx.s.ctx); err == nil {
+			if g = byRung[path.FirstQueue()]; g == nil && tx.standings[path.FirstQueue()] != deaf {
+				switch before, err := tx.count(tx.s.ctx, path); {
+				case err == nil:
 					g = &group{path: path, before: before, since: time.Now()}
 					byRung[path.FirstQueue()], groups = g, append(groups, g)
+				case errors.Is(err, errUnavailable):
+					store.refused(err)
 				}
 			}
 		}
@@ -194,36 +188,3 @@ func (tx *transaction) drainReturns() (returned bool) {
 	}
 	return returned
 }
-
-// verify returns why a group's committed copies may not have been stored, or nil.
-func (tx *transaction) verify(g *group) error {
-	switch after, err := g.path.Length(tx.s.alive); {
-	case err != nil:
-	case after >= g.before+len(g.copies):
-		return nil
-	case after == 0 && time.Since(g.since) < g.path.FirstWait()-ladder.Tick:
-		tx.deaf[g.path.FirstQueue()] = true
-		return errDropped // none of them can have left yet
-	}
-	// Most likely some have only moved on.
-	result := make(receiver, 1)
-	probe := replica{exchange: g.path.Exchange(), msg: envelope.Probe(g.path)}
-	ctx, cancel := context.WithTimeout(tx.s.alive, probePatience)
-	defer cancel()
-	tx.s.config.Store.submit(ctx, probe, new(pipeline.Item), result)
-	select {
-	case err := <-result:
-		if errors.Is(err, errs.ErrRefused) || errors.Is(err, errs.ErrUnroutable) {
-			return err
-		}
-	case <-ctx.Done():
-	}
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return errSilent
-	}
-	return nil
-}
-
-type receiver chan error
-
-func (r receiver) Finished(err error) { r <- err }

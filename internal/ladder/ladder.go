@@ -98,7 +98,8 @@ func (p Path) FirstWait() (wait time.Duration) {
 	return wait
 }
 
-// Length returns how many messages are waiting in FirstQueue.
+// Length returns how many messages are waiting in FirstQueue. The broker also says 0
+// for a queue that has no leader, or is slow to answer.
 func (p Path) Length(ctx context.Context) (int, error) {
 	var length atomic.Int64 // the call may be abandoned
 	err := p.ladder.socket.Do(ctx, func(link *socket.Link) error {
@@ -107,6 +108,20 @@ func (p Path) Length(ctx context.Context) (int, error) {
 		return err
 	})
 	return int(length.Load()), err
+}
+
+// Peek is a Length that only the queue's leader can answer. It takes the first message, if
+// there is one, and gives it back.
+func (p Path) Peek(link *socket.Link) (length int, err error) {
+	err = link.Call(func(ch *amqp.Channel) error {
+		first, found, err := ch.Get(p.FirstQueue(), false)
+		if !found {
+			return err
+		}
+		length = 1 + int(first.MessageCount)
+		return first.Nack(false, true)
+	})
+	return length, err
 }
 
 // Ready reports whether the path was seen whole a moment ago.
