@@ -66,7 +66,8 @@ func NewInbox(db *sql.DB, opts InboxOptions) (*Inbox, error) {
 	// MariaDB goes on waiting for a lock after its client has left, unless it is told not to.
 	// MySQL reads this as a comment.
 	limit := fmt.Sprintf("/*M! SET STATEMENT innodb_lock_wait_timeout = %d FOR */ ", min(in.wait, time.Hour*24)/time.Second+1)
-	insert := t.InsertNew(`(key_hash, expires_at) VALUES (?, {now+?})`)
+	const row = `INTO {table} (key_hash, expires_at) VALUES (?, {now+?})`
+	insert := t.Pick(`INSERT `+row+` ON CONFLICT DO NOTHING`, `INSERT IGNORE `+row)
 	in.insert, in.insertBriefly = t.Statement(insert), t.Statement(t.Pick("", limit)+insert)
 	err = errors.Join(
 		atLeast("Wait", in.wait, time.Millisecond),

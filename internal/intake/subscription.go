@@ -103,13 +103,15 @@ func (s *session) resize() error {
 func (s *session) resubscribe(old *subscription) error {
 	next := &subscription{tag: s.nextTag(), prefetch: s.current.Prefetch, firstTag: s.tracker.Next()}
 	err := s.writer.do(s.alive, func() error {
-		switch {
-		case old == nil:
-			return s.startConsuming(next)
-		case s.config.Exclusive:
-			return cmp.Or(s.stopConsuming(old), s.startConsuming(next))
+		if old != nil && s.config.Exclusive {
+			if err := s.stopConsuming(old); err != nil {
+				return err
+			}
 		}
-		return cmp.Or(s.startConsuming(next), s.stopConsuming(old))
+		if err := s.startConsuming(next); err != nil || old == nil || s.config.Exclusive {
+			return err
+		}
+		return s.stopConsuming(old)
 	})
 	if s.subscription = nil; err != nil {
 		return s.refusedConsume(err)

@@ -110,12 +110,6 @@ func (t *Table) SQL(template string) string {
 	return out.String()
 }
 
-// InsertNew returns the template of an INSERT that skips a row whose key is taken. rows is the
-// columns and their values.
-func (t *Table) InsertNew(rows string) string {
-	return t.Pick(`INSERT INTO {table} `+rows+` ON CONFLICT DO NOTHING`, `INSERT IGNORE INTO {table} `+rows)
-}
-
 // List returns n copies of item with commas between them.
 func List(item string, n int) string {
 	return strings.TrimSuffix(strings.Repeat(item+",", n), ",")
