@@ -73,6 +73,9 @@ type DialTarget struct {
 // maxPublishSockets is far more than a broker can gain from.
 const maxPublishSockets = 256
 
+// longestStall is as good as for ever, and can be multiplied without overflowing.
+const longestStall = 365 * 24 * time.Hour
+
 func (o ConnectionOptions) withDefaults() (ConnectionOptions, error) {
 	if o.URI == "" {
 		return o, errors.New("URI is required, such as amqp://guest:guest@localhost:5672/")
@@ -107,7 +110,7 @@ func (o ConnectionOptions) withDefaults() (ConnectionOptions, error) {
 	o.Config.Properties = message.Clone(properties)
 	o.Config.TLSClientConfig = o.Config.TLSClientConfig.Clone()
 	o.DialTimeout = cmp.Or(o.DialTimeout, 10*time.Second)
-	o.StallTimeout = mo.Some(o.StallTimeout.OrElse(15 * time.Second))
+	o.StallTimeout = mo.Some(min(o.StallTimeout.OrElse(15*time.Second), longestStall))
 	o.PublishSockets = cmp.Or(o.PublishSockets, 1)
 	o.AuditInterval = mo.Some(o.AuditInterval.OrElse(5 * time.Second))
 	o.Logger = cmp.Or(o.Logger, slog.Default())

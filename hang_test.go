@@ -136,24 +136,19 @@ func TestUnderAnAlarm(t *testing.T) {
 		testkit.Equal(t, "after the alarm", lo.ElementsMatch(got, []string{"pending", "retried"}), true)
 	})
 
-	t.Run("neither steady traffic nor the alarm is taken for a stall", func(t *testing.T) {
-		const timeout = time.Second
+	t.Run("it is not taken for a stall", func(t *testing.T) {
+		const timeout = 1500 * ms
 		r := testkit.On(t, broker)
-		conn := r.ConnectWith(pubsub.ConnectionOptions{URI: broker.URI(), StallTimeout: mo.Some(timeout)})
+		conn := r.ConnectWith(impatient(broker.URI(), timeout))
 		p := r.Producer(conn, pubsub.ProducerOptions{AllowUnroutable: true}) // so that no disk is waited for
-		last := p.PublishAsync(r.Ctx(), testkit.Text(r.Queue, ""))
-		for ctx := r.Within(timeout + 200*ms); ctx.Err() == nil; {
-			next := p.PublishAsync(r.Ctx(), testkit.Text(r.Queue, ""))
-			r.Must(last.Wait(r.Ctx()))
-			last = next
-		}
+		r.Send(p, r.Queue, "before")
+		before := conn.Stats().Reconnects
 		release := raise(r, pubsubtest.MemoryAlarm)
-		testkit.Eventually(t, "a publish to be held", func() bool {
-			return errors.Is(p.PublishMessage(r.Within(timeout+200*ms), testkit.Text(r.Queue, "")), context.DeadlineExceeded)
-		})
+		twoFrames := testkit.Text(r.Queue, strings.Repeat("x", 200_000)) // the broker stops reading after the first
+		testkit.ErrorIs(t, p.PublishMessage(r.Within(timeout+500*ms), twoFrames), pubsub.ErrUnconfirmed)
+		testkit.Equal(t, "reconnects", conn.Stats().Reconnects, before)
 		release()
 		r.Send(p, r.Queue, "after")
-		testkit.Equal(t, "reconnects", conn.Stats().Reconnects, 0)
 	})
 
 	// b raises the alarm, u clears it, d cuts the connection and r lets it return.

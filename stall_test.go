@@ -3,7 +3,9 @@ package pubsub_test
 import (
 	"context"
 	"errors"
+	"net"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -28,7 +30,7 @@ func impatient(uri string, timeout time.Duration) pubsub.ConnectionOptions {
 // giveFault makes a quorum queue unavailable, until the returned function is called.
 func giveFault(r *testkit.Rig, queue string, fault pubsubtest.QueueFault) (mend func()) {
 	r.Must(r.Broker.SetQueueFault(r.Ctx(), queue, fault, true))
-	return func() { r.Must(r.Broker.SetQueueFault(r.Ctx(), queue, fault, false)) }
+	return func() { r.Must(r.Broker.SetQueueFault(context.Background(), queue, fault, false)) }
 }
 
 func TestASocketThatGetsNoAnswersIsReplaced(t *testing.T) {
@@ -105,4 +107,50 @@ func TestAQueueThatAnswersNothingDoesNotStopAProducerForGood(t *testing.T) {
 	r.Must(p.PublishMessage(r.Within(testkit.Patience/2), testkit.Text(other, "meanwhile")))
 	mend()
 	r.Send(p, r.Queue, "after")
+}
+
+func TestSteadyPublishingIsNotTakenForAStall(t *testing.T) {
+	const timeout = 4 * time.Second
+	r := rig(t)
+	proxy := pubsubtest.NewProxy(t, r.URI)
+	conn := r.ConnectWith(impatient(proxy.URI(), timeout))
+	p := r.Producer(conn, pubsub.ProducerOptions{AllowUnroutable: true}) // so that no disk is waited for
+	r.Send(p, r.Queue, "first")
+	proxy.SetDelay(100 * ms) // so that there is always a publish without its confirm
+	var pending []*pubsub.Confirmation
+	for tick, end := time.Tick(20*ms), time.Now().Add(timeout+500*ms); (<-tick).Before(end); {
+		pending = append(pending, p.PublishAsync(r.Ctx(), testkit.Text(r.Queue, "")))
+	}
+	for _, confirmation := range pending {
+		r.Must(confirmation.Wait(r.Ctx()))
+	}
+	testkit.Equal(t, "reconnects", conn.Stats().Reconnects, 0)
+}
+
+// slowConn receives about 1 MiB a second.
+type slowConn struct{ net.Conn }
+
+func (c slowConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	time.Sleep(time.Duration(n) * time.Microsecond)
+	return n, err
+}
+
+func TestAnAnswerBehindSlowDeliveriesIsNotTakenForAStall(t *testing.T) {
+	const n = 24
+	r := rig(t)
+	sender := r.Connect()
+	r.Must(sender.Declare(r.Ctx(), pubsub.Topology{Queues: []pubsub.Queue{{Name: r.Queue, Type: pubsub.QueueTypeClassic}}}))
+	r.Send(r.Producer(sender, pubsub.ProducerOptions{}), r.Queue, slices.Repeat([]string{strings.Repeat("x", 256<<10)}, n)...)
+	opts := impatient(r.URI, 4*time.Second)
+	opts.Config.Dial = func(network, addr string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(t.Context(), network, addr)
+		return slowConn{conn}, err
+	}
+	conn := r.ConnectWith(opts)
+	c := r.Consumer(conn, pubsub.ConsumerOptions{Queue: pubsub.Queue{Existing: true}, RetryConsistency: pubsub.ConsistentRetry})
+	for range n {
+		r.Must(r.Next(c).Ack(false)) // the first commit's answer comes after all the deliveries
+	}
+	testkit.Equal(t, "reconnects", conn.Stats().Reconnects, 0)
 }

@@ -3,7 +3,6 @@ package pubsub_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -36,7 +35,7 @@ func rejectAll(c *pubsub.Consumer) {
 }
 
 func put(r *testkit.Rig, body string) {
-	r.RawPublish(r.Raw(), "", r.Queue, amqp.Publishing{Body: []byte(body)})
+	r.RawPublish(r.Raw(), "", r.Queue, amqp.Publishing{MessageId: body, Body: []byte(body)})
 }
 
 func TestATransactionalRetryLeavesExactlyOneCopyWhereverTheLinkIsCut(t *testing.T) {
@@ -111,39 +110,65 @@ func TestAFirstCommitWaitsForARetryQueueWithoutALeader(t *testing.T) {
 	r.AwaitCounts(r.Queue, 0, 0)
 }
 
-func TestAMessageIsPutBackWhenItsCommitIsLeftHalfDone(t *testing.T) {
-	for name, end := range map[string]func(*testkit.Rig, *pubsub.Connection, *pubsubtest.Proxy){
-		"the commit stalls": func(*testkit.Rig, *pubsub.Connection, *pubsubtest.Proxy) {},
-		"the node goes away": func(r *testkit.Rig, conn *pubsub.Connection, proxy *pubsubtest.Proxy) {
-			proxy.Refuse()
-			proxy.Cut()
-			testkit.Eventually(r.T, "a dial to fail", func() bool { return strings.Contains(fmt.Sprint(conn.Stats().LastError), "dial") })
-			proxy.Restore()
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			r := inspectedRig(t)
-			proxy := pubsubtest.NewProxy(t, r.URI)
-			conn := r.ConnectWith(impatient(proxy.URI(), 5*time.Second))
-			c, rung := retrying(r, conn, pubsub.ConsumerOptions{})
-			put(r, "first")
-			r.Must(r.Next(c).Reject(false))
-			r.AwaitCounts(rung, 1, 0)
-			put(r, "plain")
-			r.Must(r.Next(c).Ack(false)) // its commit comes after the first has been checked
-			r.AwaitCounts(r.Queue, 0, 0)
+// halfCommit is a commit whose acknowledgement the broker has carried out, while it keeps the
+// copy in its channel until the rung is back.
+type halfCommit struct {
+	*testkit.Rig
+	conn  *pubsub.Connection
+	proxy *pubsubtest.Proxy
+	c     *pubsub.Consumer
+}
 
-			// The broker carries out the acknowledgement, and keeps the copy in its channel until the rung is back.
-			put(r, "second")
-			d := r.Next(c)
-			mend := giveFault(r, rung, pubsubtest.QueueDown)
-			r.Must(d.Reject(false))
-			r.AwaitCounts(r.Queue, 0, 0)
-			end(r, conn, proxy)
-			r.Expect(c, "second")
-			mend()
-		})
+// leaveHalfCommitted retries the first of msgs, and holds the others.
+func leaveHalfCommitted(r *testkit.Rig, stallTimeout time.Duration, msgs ...amqp.Publishing) halfCommit {
+	proxy := pubsubtest.NewProxy(r.T, r.URI)
+	conn := r.ConnectWith(impatient(proxy.URI(), stallTimeout))
+	c, rung := retrying(r, conn, pubsub.ConsumerOptions{})
+	put(r, "first")
+	r.Must(r.Next(c).Reject(false))
+	r.AwaitCounts(rung, 1, 0)
+	put(r, "plain")
+	r.Must(r.Next(c).Ack(false)) // its commit comes after the first has been checked
+	r.AwaitCounts(r.Queue, 0, 0)
+
+	for _, msg := range msgs {
+		r.RawPublish(r.Raw(), "", r.Queue, msg)
 	}
+	held := take(r, c, len(msgs))
+	r.T.Cleanup(giveFault(r, rung, pubsubtest.QueueDown))
+	r.Must(held[0].Reject(false))
+	r.AwaitCounts(r.Queue, 0, len(msgs)-1)
+	return halfCommit{r, conn, proxy, c}
+}
+
+func TestAMessageIsPutBackWhenItsCommitIsLeftHalfDone(t *testing.T) {
+	msg := amqp.Publishing{MessageId: "id", Body: []byte("body")}
+	t.Run("the commit stalls", func(t *testing.T) {
+		h := leaveHalfCommitted(inspectedRig(t), 5*time.Second, msg)
+		h.Expect(h.c, "body")
+	})
+	t.Run("the link is cut", func(t *testing.T) {
+		h := leaveHalfCommitted(inspectedRig(t), time.Hour, msg)
+		h.proxy.Cut()
+		h.Expect(h.c, "body")
+	})
+	t.Run("the node goes away", func(t *testing.T) {
+		h := leaveHalfCommitted(inspectedRig(t), time.Hour, msg)
+		goOffline(t, h.conn, h.proxy)
+		h.proxy.Restore()
+		h.Expect(h.c, "body")
+	})
+	t.Run("the consumer is closed", func(t *testing.T) {
+		h := leaveHalfCommitted(testkit.Shared(t), time.Hour, msg)
+		h.Must(h.c.Close()) // it has little time, so no other test is running
+		h.AwaitCounts(h.Queue, 1, 0)
+	})
+	t.Run("another message looks the same", func(t *testing.T) {
+		h := leaveHalfCommitted(inspectedRig(t), time.Hour, amqp.Publishing{Type: "a"}, amqp.Publishing{Type: "b"})
+		h.proxy.Cut()
+		types := lo.Map(take(h.Rig, h.c, 2), func(d pubsub.Delivery, _ int) string { return d.Type })
+		testkit.Equal(t, "both are there", lo.ElementsMatch(types, []string{"a", "b"}), true)
+	})
 }
 
 func TestAMessageIsPutBackWhenAFullRetryQueueCannotBeProbed(t *testing.T) {

@@ -7,12 +7,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/pubsub/pubsub/internal/socket"
 	"github.com/pubsub/pubsub/internal/wait"
 )
 
 // A commit that gets no answer can have kept the acknowledgements and lost the copies:
-// if the node crashed or stalled in the middle of it, or on RabbitMQ 3 if the link was cut
-// just after it. Otherwise it never arrived, or was carried out whole, and then the
+// if the node crashed, if a rung had no leader, or on RabbitMQ 3 if the link was cut just
+// after it. Otherwise it never arrived, or was carried out whole, and then the
 // messages may show up again. Those that do not are put back, which is a duplicate if
 // their delay is long or another consumer has had them.
 const (
@@ -29,21 +30,29 @@ type doubts struct {
 }
 
 type identity struct {
-	id   string
-	body uint64
+	id, exchange, key string
+	body              uint64
 }
 
 var bodySeed = maphash.MakeSeed()
 
 func identityOf(m *Message) identity {
-	return identity{m.Delivery.MessageId, maphash.Bytes(bodySeed, m.Delivery.Body)}
+	return identity{m.Delivery.MessageId, m.Delivery.Exchange, m.Delivery.RoutingKey, maphash.Bytes(bodySeed, m.Delivery.Body)}
 }
 
 // doubt deals with the groups of a commit that was given so long to answer. It returns once
 // the rungs are counted and the messages looked out for, which must come before the next channel.
 func (tx *transaction) doubt(groups []*group, waited time.Duration) {
 	s := tx.s
-	cut := waited < commitPatience && s.config.Socket.MerelyCut(s.alive, s.link)
+	cut := waited < commitPatience && s.config.Socket.MerelyCut(s.alive, s.link, func(link *socket.Link) error {
+		// Behind a load balancer, a crash shows only in the rungs that the node led.
+		for _, g := range groups {
+			if _, err := g.path.Peek(link); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 	if cut && !tx.old {
 		return
 	}
@@ -74,14 +83,18 @@ func (tx *transaction) awaitGrowth(g *group) bool {
 
 // lookOutFor puts m back in its queue, unless it shows up first.
 func (tx *transaction) lookOutFor(m *Message) {
-	store, key := tx.s.config.Store, identityOf(m)
+	s, store, key := tx.s, tx.s.config.Store, identityOf(m)
+	if key.id == "" { // another message could pass for it
+		store.rescue(m)
+		return
+	}
 	seen := store.doubts.add(key)
 	store.rescues.Update(func(n *int) { *n++ })
 	go func() {
 		defer store.rescues.Update(func(n *int) { *n-- })
-		// Nothing shows up while there is no link, or once the consumer is stopping.
-		_, _ = tx.s.config.Socket.Link(tx.s.open)
-		ctx, cancel := context.WithTimeout(tx.s.open, doubtPatience)
+		// Nothing shows up before the next channel is there, or once the consumer is stopping.
+		_, _ = s.state.Until(s.open, State.Live)
+		ctx, cancel := context.WithTimeout(s.open, doubtPatience)
 		defer cancel()
 		if wait.For(ctx, seen) != nil {
 			store.doubts.settle(key)

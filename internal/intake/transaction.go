@@ -17,6 +17,7 @@ import (
 	"github.com/pubsub/pubsub/internal/pipeline"
 	"github.com/pubsub/pubsub/internal/settle"
 	"github.com/pubsub/pubsub/internal/socket"
+	"github.com/pubsub/pubsub/internal/wait"
 )
 
 const (
@@ -100,16 +101,18 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 	if !send(false) {
 		return
 	}
-	sent := time.Now()
-	err := s.link.Ask("a commit", s.ch.TxCommit)
+	sent, unsent := time.Now(), s.ch.IsClosed()
+	err := tx.ask(len(groups) > 0)
 	if errors.Is(err, amqp.ErrClosed) { // it closed over a publish, before the commit
 		<-s.ctx.Done()
 		err = context.Cause(s.ctx)
 	}
 	returned := tx.drainReturns()
 	reply := errs.ChannelException(err)
-	if err != nil && reply == nil && !returned && len(groups) > 0 {
-		tx.doubt(groups, time.Since(sent))
+	if err != nil && reply == nil && !returned {
+		if len(groups) > 0 && !unsent && !s.link.Blocked() { // a blocked link was not being read
+			tx.doubt(groups, time.Since(sent))
+		}
 		return
 	}
 	partial := reply != nil && strings.Contains(reply.Reason, "partial tx completion")
@@ -136,6 +139,26 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 			}
 		}
 	}
+}
+
+// closingPatience is how long a commit with copies may take once the consumer is being closed. The
+// rest of Close's grace is needed to put its messages back.
+const closingPatience = 2 * time.Second
+
+// ask has the broker commit.
+func (tx *transaction) ask(copies bool) error {
+	const what = "a commit"
+	s, sent := tx.s, time.Now()
+	if copies {
+		answered, answer := context.WithCancel(context.Background())
+		defer answer()
+		defer context.AfterFunc(s.patient, func() {
+			if wait.Sleep(answered, closingPatience) == nil {
+				s.link.GiveUp(what, sent)
+			}
+		})()
+	}
+	return s.link.Ask(what, s.ch.TxCommit)
 }
 
 // prepare groups copies by rung. Those whose path is in doubt go to the Store.

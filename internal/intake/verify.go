@@ -11,6 +11,7 @@ import (
 	"github.com/pubsub/pubsub/internal/errs"
 	"github.com/pubsub/pubsub/internal/ladder"
 	"github.com/pubsub/pubsub/internal/pipeline"
+	"github.com/pubsub/pubsub/internal/socket"
 )
 
 // RabbitMQ commits an acknowledgement, and gives no sign, when a quorum queue drops the
@@ -39,11 +40,11 @@ var (
 func (tx *transaction) count(ctx context.Context, path ladder.Path) (int, error) {
 	s := tx.s
 	n, err := path.Length(ctx)
-	if err != nil || n > 0 || tx.standings[path.FirstQueue()] == proven || path.FirstWait() == 0 {
+	if err != nil || n > 0 || tx.standings[path.FirstQueue()] == proven {
 		return n, err
 	}
-	// The broker answers a failure by closing the connection, so this uses the consumer's own.
-	if n, err = path.Peek(s.link); err != nil && !s.config.Socket.MerelyCut(s.alive, s.link) {
+	// On the consumer's own link, so that a failure costs no other consumer anything.
+	if n, err = path.Peek(s.link); err != nil && !s.config.Socket.MerelyCut(s.alive, s.link, func(*socket.Link) error { return nil }) {
 		err = fmt.Errorf("%w: %q: %w", errUnavailable, path.FirstQueue(), err)
 	}
 	return n, err

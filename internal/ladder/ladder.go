@@ -110,9 +110,13 @@ func (p Path) Length(ctx context.Context) (int, error) {
 	return int(length.Load()), err
 }
 
-// Peek is a Length that only the queue's leader can answer. It takes the first message, if
-// there is one, and gives it back.
+// Peek is a Length that only the rung's leader can answer. To make sure of a 0 it asks for a
+// message, and gives back any that it gets. The broker answers a failure by closing link.
 func (p Path) Peek(link *socket.Link) (length int, err error) {
+	state, err := topology.ExistingQueue(p.FirstQueue()).Declare(link)
+	if err != nil || state.Messages > 0 || p.FirstWait() == 0 { // the target's messages are not ours to take
+		return state.Messages, err
+	}
 	err = link.Call(func(ch *amqp.Channel) error {
 		first, found, err := ch.Get(p.FirstQueue(), false)
 		if !found {

@@ -17,8 +17,8 @@ import (
 	"github.com/pubsub/pubsub/internal/wait"
 )
 
-// quickestRestart is less than a node needs to start.
-const quickestRestart = 2 * time.Second
+// quickestRestart is less than a host needs to start, and then a node.
+const quickestRestart = 5 * time.Second
 
 // Status is the state of a Socket.
 type Status struct {
@@ -106,9 +106,9 @@ func (s *Socket) Do(ctx context.Context, fn func(*Link) error) error {
 	}
 }
 
-// MerelyCut reports whether a link was reset or closed by the network while its node ran on.
-// It dials that node, which after a crash cannot be back so soon.
-func (s *Socket) MerelyCut(ctx context.Context, link *Link) bool {
+// MerelyCut reports whether a link was reset or closed by the network while its node ran on. It
+// dials that node, which after a crash cannot be back so soon, and runs check on the new link.
+func (s *Socket) MerelyCut(ctx context.Context, link *Link, check func(*Link) error) bool {
 	if err := link.wire.networkErr(); err == nil || os.IsTimeout(err) {
 		return false
 	}
@@ -116,10 +116,11 @@ func (s *Socket) MerelyCut(ctx context.Context, link *Link) bool {
 	defer cancel()
 	dialer := s.config.dialer
 	again, err := dialer.dialNode(ctx, dialer.URIs[link.node], s.config.name)
-	if err == nil {
-		again.close()
+	if err != nil {
+		return false
 	}
-	return err == nil
+	defer again.close()
+	return wait.Call(ctx, func() error { return check(again) }) == nil
 }
 
 // Close starts closing the socket. The channel is closed when that is done,
@@ -149,7 +150,7 @@ func (s *Socket) redial(ctx context.Context) error {
 		if err == nil {
 			link.stall.patience = patience
 			err = s.serve(ctx, link)
-			patience = link.stall.next(s.config.patience, time.Since(link.born))
+			patience = link.stall.next(s.config.patience, link.born)
 		} else if first && s.config.failFast {
 			return err
 		}

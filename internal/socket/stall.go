@@ -12,7 +12,7 @@ import (
 // reading the others, so the cure is a new link, to another node if there is one.
 
 const (
-	// slowestLink, in bytes a second, turns a link's largest write into extra patience.
+	// slowestLink, in bytes a second, turns the bytes that an answer may be behind into extra patience.
 	slowestLink = 256 << 10
 	// mostPatience is how many times the configured patience a socket can come to have.
 	mostPatience = 8
@@ -25,7 +25,8 @@ type stall struct {
 	mu        sync.Mutex // guards the rest
 	blocked   bool       // by an alarm, during which no answer is due
 	unblocked time.Time
-	cause     error // once the link has been given up
+	cause     error     // once the link has been given up
+	began     time.Time // the wait that it was given up for
 }
 
 func (s *stall) setBlocked(blocked bool) {
@@ -40,32 +41,43 @@ func (s *stall) err() error {
 	return s.cause
 }
 
-// check returns how much longer an answer may take, which is 0 once it has set the cause.
-func (s *stall) check(what string, since time.Time, largestWrite int) (left time.Duration) {
+// left returns how much longer an answer may take. It may be behind the link's largest write,
+// and behind what has been read while it was awaited.
+func (s *stall) left(since time.Time, largestWrite, read int64) time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.blocked {
 		return s.patience
 	}
-	waited := min(time.Since(since), time.Since(s.unblocked))
-	if left := s.patience - waited + time.Duration(largestWrite/slowestLink)*time.Second; left > 0 {
-		return left
-	}
+	transfer := func(bytes int64) time.Duration { return time.Duration(bytes/slowestLink) * time.Second }
+	allowed := s.patience + transfer(largestWrite) + min(transfer(read), mostPatience*s.patience)
+	return max(0, allowed-min(time.Since(since), time.Since(s.unblocked)))
+}
+
+func (s *stall) giveUp(what string, since time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.cause == nil {
+		s.began = since
 		s.cause = fmt.Errorf("the broker has not answered %s for %v: look for a quorum queue or a node without its majority, or raise StallTimeout",
-			what, waited.Round(100*time.Millisecond))
+			what, time.Since(since).Round(100*time.Millisecond))
 	}
-	return 0
 }
 
 // next returns the patience for the link after this one. It doubles while new links do not help,
-// since each costs resends and redeliveries, and returns to first once a link has lasted.
-func (s *stall) next(first, lasted time.Duration) time.Duration {
+// since each costs resends and redeliveries, and returns to first once a link has worked for a while.
+func (s *stall) next(first time.Duration, born time.Time) time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	worked := time.Since(born)
+	if s.cause != nil {
+		worked = s.began.Sub(born)
+	}
 	switch {
-	case lasted/3 >= s.patience:
+	case worked >= 2*s.patience:
 		return first
-	case s.err() != nil && s.patience/mostPatience < first:
-		return 2 * s.patience
+	case s.cause != nil:
+		return min(2*s.patience, mostPatience*first)
 	}
 	return s.patience
 }
@@ -73,14 +85,30 @@ func (s *stall) next(first, lasted time.Duration) time.Duration {
 // Patience returns how long the link waits for an answer, or 0 for ever.
 func (l *Link) Patience() time.Duration { return l.stall.patience }
 
-// Owes tells the link that the broker has owed an answer to what since then. If that is too
-// long, it ends the link. Otherwise it returns how long it can still wait, or 0 for ever.
-func (l *Link) Owes(what string, since time.Time) (left time.Duration) {
+// Blocked reports whether the broker's last word was that it has stopped reading, for an alarm.
+func (l *Link) Blocked() bool {
+	l.stall.mu.Lock()
+	defer l.stall.mu.Unlock()
+	return l.stall.blocked
+}
+
+// GiveUp ends the link, because what has had no answer since then. It does not block.
+func (l *Link) GiveUp(what string, since time.Time) {
+	l.stall.giveUp(what, since)
+	go l.kill() // closing a user's own kind of connection can take time
+}
+
+// Owes tells the link that the broker has owed an answer to what since then, and gives up
+// if that is too long.
+func (l *Link) Owes(what string, since time.Time) { l.owes(what, since, 0) }
+
+// owes returns when to look again, or 0 for never.
+func (l *Link) owes(what string, since time.Time, read int64) (left time.Duration) {
 	if l.stall.patience == 0 || !l.Alive() {
 		return 0
 	}
-	if left = l.stall.check(what, since, l.wire.largestWrite()); left == 0 {
-		l.kill()
+	if left = l.stall.left(since, l.wire.largestWrite(), read); left == 0 {
+		l.GiveUp(what, since)
 	}
 	return left
 }
@@ -90,9 +118,13 @@ func (l *Link) Ask(what string, call func() error) error {
 	if l.stall.patience == 0 {
 		return call()
 	}
-	since, answered := time.Now(), make(chan struct{})
+	since, read, answered := time.Now(), l.wire.received.Load(), make(chan struct{})
 	watchdog := time.AfterFunc(l.stall.patience, func() {
-		for left := l.Owes(what, since); left > 0; left = l.Owes(what, since) {
+		for {
+			left := l.owes(what, since, l.wire.received.Load()-read)
+			if left == 0 {
+				return
+			}
 			select {
 			case <-answered:
 				return

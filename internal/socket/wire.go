@@ -25,11 +25,12 @@ const (
 // It has no SetReadDeadline on purpose: given one, the driver wakes a second
 // goroutine for every frame. The wire sets the deadline once per system call.
 type wire struct {
-	conn    net.Conn // TLS, if there is any
-	raw     net.Conn // closing it frees whatever is stuck
-	reader  *bufio.Reader
-	failed  atomic.Bool
-	silence atomic.Int64 // the longest wait for a byte, as a Duration; 0 is no limit
+	conn     net.Conn // TLS, if there is any
+	raw      net.Conn // closing it frees whatever is stuck
+	reader   *bufio.Reader
+	failed   atomic.Bool
+	received atomic.Int64 // bytes
+	silence  atomic.Int64 // the longest wait for a byte, as a Duration; 0 is no limit
 
 	mu          sync.Mutex // guards the rest
 	flushed     sync.Cond
@@ -57,6 +58,7 @@ func (w *wire) Read(p []byte) (int, error) { return w.reader.Read(p) }
 func (w *wire) receive(p []byte) (int, error) {
 	w.extendDeadline()
 	n, err := w.conn.Read(p)
+	w.received.Add(int64(n))
 	if err != nil {
 		w.fail(err, true)
 	}
@@ -133,10 +135,10 @@ func (w *wire) flush() {
 	w.flushed.Broadcast()
 }
 
-func (w *wire) largestWrite() int {
+func (w *wire) largestWrite() int64 {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.largest
+	return int64(w.largest)
 }
 
 func (w *wire) Close() error {

@@ -26,7 +26,7 @@ type traffic struct {
 	producers *load.Producers
 	consumers *load.Consumers
 	// old is RabbitMQ 3. There, a waiting queue that first meets its target without a leader holds what falls due until
-	// the dead node is back, and a transaction that does so can lose its copy.
+	// the dead node is back.
 	old bool
 }
 
@@ -36,9 +36,7 @@ func TestNothingIsLostAsNodesComeAndGo(t *testing.T) {
 	first, last := cluster.Nodes[0], cluster.Nodes[2]
 	r := testkit.On(t, last)
 	tr := &traffic{cluster: cluster, config: load.Config{URIs: []string{last.URI()}, Dir: t.TempDir(), Seed: 1, Lanes: load.QuorumLanes()}}
-	if tr.old = strings.HasPrefix(last.Version(), "3."); tr.old {
-		tr.config.Lanes = lo.Reject(tr.config.Lanes, func(l load.Lane, _ int) bool { return l.Consistency == pubsub.ConsistentRetry })
-	}
+	tr.old = strings.HasPrefix(last.Version(), "3.")
 	// A queue's leader is where it was declared: away from the clients, so that the two kills differ.
 	r.Must(load.Declare(r.Ctx(), tr.config))
 	tr.config.URIs = cluster.URIs()
@@ -126,11 +124,7 @@ func (tr *traffic) awaitFlow(r *testkit.Rig) {
 		testkit.Eventually(r.T, "deliveries from "+lane.Name, func() bool { return tr.consumers.Delivered()[i] > delivered[i]+20 })
 	}
 	up := tr.cluster.Nodes[slices.IndexFunc(tr.cluster.Nodes, func(b *pubsubtest.Broker) bool { return b.PID() != 0 })]
-	waiting := []string{"quorum.retry.2s", "quorum.delay.2s", "chaos.exchangeDelay.2s", "deferred.defer"}
-	if !tr.old {
-		waiting = append(waiting, "quorumTx.retry.2s")
-	}
-	for _, queue := range waiting {
+	for _, queue := range []string{"quorum.retry.2s", "quorumTx.retry.2s", "quorum.delay.2s", "chaos.exchangeDelay.2s", "deferred.defer"} {
 		testkit.Eventually(r.T, "messages waiting in "+queue, func() bool {
 			info, err := up.Queue(r.Ctx(), queue)
 			return err == nil && info.Ready > 0
