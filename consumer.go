@@ -231,8 +231,7 @@ func (c *Consumer) Shutdown(ctx context.Context) error {
 
 // Close makes unsettled deliveries stale at once, ends their contexts, and does
 // not wait for handlers. It waits a few seconds at most for the broker to have
-// what was settled before. The rest is requeued, so nothing can be lost, and the
-// error is always nil.
+// what was settled before. The rest is requeued, so the error is always nil.
 func (c *Consumer) Close() error { return withinGrace(c.closeWithin) }
 
 func (c *Consumer) closeWithin(grace context.Context) error {

@@ -13,6 +13,7 @@ import (
 	"github.com/samber/mo"
 
 	"github.com/pubsub/pubsub"
+	"github.com/pubsub/pubsub/internal/envelope"
 	"github.com/pubsub/pubsub/internal/testkit"
 	"github.com/pubsub/pubsub/internal/wait"
 	"github.com/pubsub/pubsub/pubsubtest"
@@ -88,7 +89,7 @@ func TestABurstOfTransactionalRetriesSurvivesACutWithinItsCommit(t *testing.T) {
 	rejectAll(c)
 	r.AwaitQueue(rung, func(q pubsubtest.QueueInfo) bool { return q.Ready >= n })
 	r.Must(c.Shutdown(r.Ctx()))
-	left := append(r.Drain(rung), r.Drain(r.Queue)...)
+	left := lo.Reject(append(r.Drain(rung), r.Drain(r.Queue)...), func(d amqp.Delivery, _ int) bool { return envelope.IsProbe(&d) })
 	testkit.Equal(t, "distinct messages", len(lo.UniqBy(left, func(d amqp.Delivery) string { return d.MessageId })), n)
 	if !strings.HasPrefix(r.Broker.Version(), "3.") { // there the broker can keep part of a commit, and all of it is put back
 		testkit.Equal(t, "copies", len(left), n)
@@ -169,6 +170,19 @@ func TestAMessageIsPutBackWhenItsCommitIsLeftHalfDone(t *testing.T) {
 		types := lo.Map(take(h.Rig, h.c, 2), func(d pubsub.Delivery, _ int) string { return d.Type })
 		testkit.Equal(t, "both are there", lo.ElementsMatch(types, []string{"a", "b"}), true)
 	})
+}
+
+func TestAMessageIsPutBackWhenACutHidesThatItsRetryQueueWasFull(t *testing.T) {
+	r := inspectedRig(t)
+	conn, proxy := r.Proxied()
+	c, rung := retrying(r, conn, pubsub.ConsumerOptions{})
+	fill(r, rung)
+	put(r, "body")
+	d := r.Next(c)
+	cut := proxy.CutOn(pubsubtest.Trigger{Method: pubsubtest.TxCommitOk})
+	r.Must(d.Reject(false))
+	testkit.AwaitClosed(t, cut)
+	r.Expect(c, "body")
 }
 
 func TestAMessageIsPutBackWhenAFullRetryQueueCannotBeProbed(t *testing.T) {

@@ -12,8 +12,8 @@ import (
 )
 
 // A commit that gets no answer can have kept the acknowledgements and lost the copies:
-// if the node crashed, if a rung had no leader, or on RabbitMQ 3 if the link was cut just
-// after it. Otherwise it never arrived, or was carried out whole, and then the
+// if the node crashed, if a rung was full or had no leader, or on RabbitMQ 3 if the link
+// was cut just after it. Otherwise it never arrived, or was carried out whole, and then the
 // messages may show up again. Those that do not are put back, which is a duplicate if
 // their delay is long or another consumer has had them.
 const (
@@ -42,23 +42,18 @@ func identityOf(m *Message) identity {
 
 // doubt deals with the groups of a commit that was given so long to answer. It returns once
 // the rungs are counted and the messages looked out for, which must come before the next channel.
-func (tx *transaction) doubt(groups []*group, waited time.Duration) {
-	s := tx.s
-	cut := waited < commitPatience && s.config.Socket.MerelyCut(s.alive, s.link, func(link *socket.Link) error {
+func (tx *transaction) doubt(ctx context.Context, groups []*group, waited time.Duration) {
+	s, lengths := tx.s, make([]int, len(groups))
+	cut := waited < commitPatience && s.config.Socket.MerelyCut(ctx, s.link, func(link *socket.Link) (err error) {
 		// Behind a load balancer, a crash shows only in the rungs that the node led.
-		for _, g := range groups {
-			if _, err := g.path.Peek(link); err != nil {
-				return err
-			}
+		for i := 0; i < len(groups) && err == nil; i++ {
+			lengths[i], err = groups[i].path.Peek(link)
 		}
-		return nil
+		return err
 	})
-	if cut && !tx.old {
-		return
-	}
-	for _, g := range groups {
+	for i, g := range groups {
 		// After a crash a count proves nothing, since other consumers' retries come in a burst.
-		if cut && tx.awaitGrowth(g) {
+		if cut && (!tx.old || awaitGrowth(ctx, g)) && tx.hasRoom(ctx, g, lengths[i]) {
 			continue
 		}
 		for _, c := range g.copies {
@@ -67,14 +62,19 @@ func (tx *transaction) doubt(groups []*group, waited time.Duration) {
 	}
 }
 
+// hasRoom reports whether a group's rung, of that length, is not full.
+func (tx *transaction) hasRoom(ctx context.Context, g *group, length int) bool {
+	return length == 0 || length == g.expected() || tx.probe(ctx, g.path) == nil
+}
+
 // awaitGrowth reports whether a commit that may still be under way stores a group's copies.
-func (tx *transaction) awaitGrowth(g *group) bool {
+func awaitGrowth(ctx context.Context, g *group) bool {
 	const tries = 50
 	for range tries {
-		if after, err := g.path.Length(tx.s.alive); err == nil && g.fitsIn(after) {
+		if after, err := g.path.Length(ctx); err == nil && after >= g.expected() {
 			return true
 		}
-		if wait.Sleep(tx.s.alive, commitPatience/tries) != nil {
+		if wait.Sleep(ctx, commitPatience/tries) != nil {
 			break
 		}
 	}

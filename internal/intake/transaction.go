@@ -101,8 +101,16 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 	if !send(false) {
 		return
 	}
-	sent, unsent := time.Now(), s.ch.IsClosed()
-	err := tx.ask(len(groups) > 0)
+	ctx, sent, unsent := context.Background(), time.Now(), s.ch.IsClosed()
+	if len(groups) > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = tx.whileThereIsTime()
+		defer cancel()
+	}
+	const what = "a commit"
+	answered := context.AfterFunc(ctx, func() { s.link.GiveUp(what, sent) })
+	err := s.link.Ask(what, s.ch.TxCommit)
+	answered()
 	if errors.Is(err, amqp.ErrClosed) { // it closed over a publish, before the commit
 		<-s.ctx.Done()
 		err = context.Cause(s.ctx)
@@ -111,7 +119,7 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 	reply := errs.ChannelException(err)
 	if err != nil && reply == nil && !returned {
 		if len(groups) > 0 && !unsent && !s.link.Blocked() { // a blocked link was not being read
-			tx.doubt(groups, time.Since(sent))
+			tx.doubt(ctx, groups, time.Since(sent))
 		}
 		return
 	}
@@ -124,7 +132,7 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 		case returned:
 			lost = errReturned
 		case err == nil:
-			lost = tx.verify(g)
+			lost = tx.verify(ctx, g)
 		default: // nothing was committed, and the originals are requeued
 			g.path.Broken()
 			if reply.Code != amqp.NotFound {
@@ -141,24 +149,18 @@ func (tx *transaction) commit(send func(merging bool) bool) {
 	}
 }
 
-// closingPatience is how long a commit with copies may take once the consumer is being closed. The
-// rest of Close's grace is needed to put its messages back.
+// closingPatience is how long a commit with copies and its checks may go on once the consumer is being
+// closed. The rest of Close's grace is needed to put its messages back.
 const closingPatience = 2 * time.Second
 
-// ask has the broker commit.
-func (tx *transaction) ask(copies bool) error {
-	const what = "a commit"
-	s, sent := tx.s, time.Now()
-	if copies {
-		answered, answer := context.WithCancel(context.Background())
-		defer answer()
-		defer context.AfterFunc(s.patient, func() {
-			if wait.Sleep(answered, closingPatience) == nil {
-				s.link.GiveUp(what, sent)
-			}
-		})()
-	}
-	return s.link.Ask(what, s.ch.TxCommit)
+// whileThereIsTime returns a context that ends when closingPatience is spent.
+func (tx *transaction) whileThereIsTime() (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(context.Background())
+	stop := context.AfterFunc(tx.s.patient, func() {
+		_ = wait.Sleep(ctx, closingPatience)
+		cancel()
+	})
+	return ctx, func() { stop(); cancel() }
 }
 
 // prepare groups copies by rung. Those whose path is in doubt go to the Store.
@@ -185,7 +187,15 @@ func (tx *transaction) prepare(copies []staged) []*group {
 			g.copies = append(g.copies, c)
 		}
 	}
-	return groups
+	if tx.s.patient.Err() == nil {
+		return groups
+	}
+	for _, g := range groups { // Close has begun, and might leave no time to put them back
+		for _, c := range g.copies {
+			store.put(c.original, c.replica)
+		}
+	}
+	return nil
 }
 
 func (tx *transaction) publish(copies []staged) {

@@ -17,7 +17,7 @@ import (
 // RabbitMQ commits an acknowledgement, and gives no sign, when a quorum queue drops the
 // copy. A rung does that if it is full, or has no leader when a channel first publishes
 // to it. So a first commit waits for word from the leader, and each rung is counted
-// before and after. One that has not grown by enough is probed with a confirmed publish.
+// before and after. One whose growth is not just the copies is probed with a confirmed publish.
 
 // standing is what a channel knows about its way into a rung.
 type standing uint8
@@ -50,16 +50,17 @@ func (tx *transaction) count(ctx context.Context, path ladder.Path) (int, error)
 	return n, err
 }
 
-// fitsIn reports whether a rung of that length has grown by all of the group's copies.
-func (g *group) fitsIn(length int) bool { return length >= g.before+len(g.copies) }
+// expected returns the length of the rung with the group's copies in it, if nothing else comes or goes.
+func (g *group) expected() int { return g.before + len(g.copies) }
 
 // verify returns why a group's committed copies may not have been stored, or nil.
-func (tx *transaction) verify(g *group) error {
+func (tx *transaction) verify(ctx context.Context, g *group) error {
 	rung := g.path.FirstQueue()
-	switch after, err := tx.count(tx.s.alive, g.path); {
-	case err == nil && g.fitsIn(after):
-		tx.standings[rung] = proven
-		return nil
+	switch after, err := tx.count(ctx, g.path); {
+	case err == nil && after >= g.expected():
+		if tx.standings[rung] = proven; after == g.expected() {
+			return nil
+		}
 	case errors.Is(err, errUnavailable):
 		return err
 	case err != nil || tx.standings[rung] == proven:
@@ -69,14 +70,14 @@ func (tx *transaction) verify(g *group) error {
 		}
 		return errDropped
 	}
-	return tx.probe(g.path) // most likely some have only moved on
+	return tx.probe(ctx, g.path) // most likely other messages have come or gone
 }
 
 // probe returns an error if a path does not take a message now.
-func (tx *transaction) probe(path ladder.Path) error {
+func (tx *transaction) probe(ctx context.Context, path ladder.Path) error {
 	result := make(receiver, 1)
 	// Nothing is acknowledged meanwhile. This leaves time for the publishing socket to be replaced once.
-	ctx, cancel := context.WithTimeout(tx.s.alive, cmp.Or(2*tx.s.link.Patience(), time.Minute))
+	ctx, cancel := context.WithTimeout(ctx, cmp.Or(2*tx.s.link.Patience(), time.Minute))
 	defer cancel()
 	tx.s.config.Store.submit(ctx, replica{exchange: path.Exchange(), msg: envelope.Probe(path)}, new(pipeline.Item), result)
 	select {
@@ -86,7 +87,7 @@ func (tx *transaction) probe(path ladder.Path) error {
 		}
 	case <-ctx.Done():
 	}
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+	if ctx.Err() != nil {
 		return errSilent
 	}
 	return nil
