@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"regexp"
 	"runtime/pprof"
 	"strconv"
@@ -18,6 +19,7 @@ import (
 
 	"github.com/pubsub/pubsub"
 	"github.com/pubsub/pubsub/internal/testkit"
+	"github.com/pubsub/pubsub/internal/wait"
 	"github.com/pubsub/pubsub/pubsubtest"
 )
 
@@ -132,6 +134,20 @@ func TestADeletedQueueIsDeclaredAgainWithItsBindings(t *testing.T) {
 	})
 }
 
+// tappedConn tells when a word is written.
+type tappedConn struct {
+	net.Conn
+	word    []byte
+	written wait.Signal
+}
+
+func (c tappedConn) Write(p []byte) (int, error) {
+	if bytes.Contains(p, c.word) {
+		c.written.Notify()
+	}
+	return c.Conn.Write(p)
+}
+
 func TestADeletedExchangeIsDeclaredAgainWithItsBindings(t *testing.T) {
 	t.Run("a producer notices", func(t *testing.T) {
 		r := rig(t)
@@ -148,6 +164,27 @@ func TestADeletedExchangeIsDeclaredAgainWithItsBindings(t *testing.T) {
 		p := r.Producer(r.Connect(), pubsub.ProducerOptions{Exchange: r.Topic()})
 		testkit.Eventually(t, "the binding", func() bool { return len(routed(r, p, "k")) == 1 })
 		r.Expect(c, "k")
+	})
+	t.Run("the audit is binding to it just then", func(t *testing.T) {
+		r := rig(t)
+		keys, auditing := testkit.Numbers(60), wait.NewSignal()
+		keys[20] = "midway"
+		opts := pubsub.ConnectionOptions{AuditInterval: mo.Some(10 * ms)}
+		opts.Config.Dial = func(network, addr string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(t.Context(), network, addr)
+			return tappedConn{conn, []byte(keys[20]), auditing}, err
+		}
+		r.Consumer(r.ConnectWith(opts), r.Bound(pubsub.ConsumerOptions{}, keys...))
+		p := r.Producer(r.Connect(), pubsub.ProducerOptions{Exchange: pubsub.Exchange{Name: r.Exchange, Existing: true}})
+		raw := r.Raw()
+		all := lo.Map(keys, func(key string, _ int) pubsub.Message { return testkit.Text(key, key) })
+		for range 8 { // the deletion overtakes a binding about one time in three
+			for range 2 { // the first signal is an old one
+				r.Must(wait.For(r.Ctx(), auditing))
+			}
+			r.Must(raw.ExchangeDelete(r.Exchange, false, false))
+			testkit.Eventually(t, "every binding to route", func() bool { return p.PublishBatch(r.Ctx(), all) == nil })
+		}
 	})
 	t.Run("it is not the producer's to declare", func(t *testing.T) {
 		r := rig(t)

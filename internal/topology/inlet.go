@@ -29,6 +29,7 @@ type inlet struct {
 	deferable bool        // the queue is one that another deployment may have deferred
 	forbidden atomic.Bool // this user may not touch the switch, and so never made it
 	noSwitch  atomic.Bool // it was looked for, and is not there
+	duds      duds
 }
 
 // direct returns b as a binding straight to the queue.
@@ -71,9 +72,9 @@ func (in *inlet) after() []Step {
 
 func (in *inlet) bind(b Binding) []Step {
 	if in.delay == 0 {
-		return []Step{in.direct(b)}
+		return []Step{in.duds.avoid(in.direct(b))}
 	}
-	return []Step{in.switched(b), unbinding(in.direct(b))}
+	return []Step{in.duds.avoid(in.switched(b)), unbinding(in.direct(b))}
 }
 
 func (in *inlet) unbind(b Binding) []Step {
