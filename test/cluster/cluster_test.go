@@ -32,7 +32,11 @@ type traffic struct {
 
 // One test, because a cluster is dear and each step needs all of it.
 func TestNothingIsLostAsNodesComeAndGo(t *testing.T) {
-	cluster := pubsubtest.NewCluster(t, 3, load.BrokerOptions(2*time.Second))
+	opts := load.BrokerOptions(2 * time.Second)
+	// A waiting queue's first request to its target can be lost with the target's leader. The broker then holds what
+	// falls due for the tick time and 5 s, which as shipped is longer than the test waits for anything.
+	opts.Config = []string{"net_ticktime = 15"}
+	cluster := pubsubtest.NewCluster(t, 3, opts)
 	first, last := cluster.Nodes[0], cluster.Nodes[2]
 	r := testkit.On(t, last)
 	tr := &traffic{cluster: cluster, config: load.Config{URIs: []string{last.URI()}, Dir: t.TempDir(), Seed: 1, Lanes: load.QuorumLanes()}}
